@@ -1,0 +1,46 @@
+"""Imports Torch-TensorRT, also on a machine with no NVIDIA driver."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.quiet import quiet
+
+_INSTALL = (
+    "Install trt-quant with the extra 'rtx' (TensorRT-RTX, which builds on any machine) "
+    "or 'tensorrt' (standard TensorRT, which builds on a GPU), but not both."
+)
+
+
+@contextlib.contextmanager
+def _answering_gpu_queries() -> Iterator[None]:
+    """Torch-TensorRT 2.14 asks on import whether the GPU is a Jetson, which raises with no driver."""
+    if torch.cuda.is_available():
+        yield
+        return
+    original = torch.cuda.get_device_capability
+    torch.cuda.get_device_capability = lambda device=None: (0, 0)
+    try:
+        yield
+    finally:
+        torch.cuda.get_device_capability = original
+
+
+def load_torch_tensorrt() -> tuple[Any, Any]:
+    """Return the modules ``torch_tensorrt`` and ``tensorrt`` (an alias of ``tensorrt_rtx`` under RTX)."""
+    if importlib.util.find_spec("torch_tensorrt") is None:
+        raise TrtQuantError("Torch-TensorRT is not installed", remedy=_INSTALL)
+    try:
+        with quiet(), _answering_gpu_queries():
+            return importlib.import_module("torch_tensorrt"), importlib.import_module("tensorrt")
+    except Exception as error:
+        raise TrtQuantError(
+            f"Torch-TensorRT is installed, but it or TensorRT fails to import ({error})", remedy=_INSTALL
+        ) from error
