@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trt_quant.errors import TrtQuantError
-from trt_quant.quiet import quiet
+from trt_quant.quiet import quiet, quiet_native_code
 
 _INSTALL = (
     "Install trt-quant with the extra 'rtx' (TensorRT-RTX, which builds on any machine) "
@@ -21,16 +21,17 @@ _INSTALL = (
 
 @contextlib.contextmanager
 def _answering_gpu_queries() -> Iterator[None]:
-    """Torch-TensorRT 2.14 asks on import whether the GPU is a Jetson, which raises with no driver."""
+    """On import Torch-TensorRT 2.14 asks which GPU is current and if it is a Jetson, which needs a driver."""
     if torch.cuda.is_available():
         yield
         return
-    original = torch.cuda.get_device_capability
+    originals = torch.cuda.get_device_capability, torch.cuda.current_device
     torch.cuda.get_device_capability = lambda device=None: (0, 0)
+    torch.cuda.current_device = lambda: 0
     try:
         yield
     finally:
-        torch.cuda.get_device_capability = original
+        torch.cuda.get_device_capability, torch.cuda.current_device = originals
 
 
 def load_torch_tensorrt() -> tuple[Any, Any]:
@@ -38,7 +39,7 @@ def load_torch_tensorrt() -> tuple[Any, Any]:
     if importlib.util.find_spec("torch_tensorrt") is None:
         raise TrtQuantError("Torch-TensorRT is not installed", remedy=_INSTALL)
     try:
-        with quiet(), _answering_gpu_queries():
+        with quiet(), quiet_native_code(), _answering_gpu_queries():
             return importlib.import_module("torch_tensorrt"), importlib.import_module("tensorrt")
     except Exception as error:
         raise TrtQuantError(
