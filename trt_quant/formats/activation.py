@@ -1,0 +1,114 @@
+"""What a layer with a packed weight does to its input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trt_quant.formats import arithmetic
+from trt_quant.formats.element import FP8
+from trt_quant.formats.exact_buffers import ExactBuffers
+from trt_quant.formats.format import PER_ROW, WHOLE, Format
+from trt_quant.formats.ops import FAKE_QUANTIZE
+
+
+@dataclass(frozen=True)
+class RuntimeScale:
+    """How a library finds an activation's scale from the data.
+
+    Attributes:
+        divisor: Of the largest magnitude, for symmetric formats. The default is the largest code.
+        smallest: A lower bound for the scale.
+        amax_bounds: Bounds for the largest magnitude.
+        in_input_type: Whether the scale is computed in the activation's own type, not in FP32.
+    """
+
+    divisor: float | None = None
+    smallest: float = 0.0
+    amax_bounds: tuple[float | None, float | None] = (None, None)
+    in_input_type: bool = False
+
+    def choose(self, values: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
+        """The scale and the zero point, broadcastable against `values`."""
+        axes = [axis for axis, extent in enumerate(format.block_of_rank(values.dim())) if extent == WHOLE]
+        if not self.in_input_type:
+            values = values.float()
+        if format.asymmetric:
+            least = values.amin(axes, keepdim=True).clamp(max=0)
+            most = values.amax(axes, keepdim=True).clamp(min=0)
+            scale = ((most - least) / float(format.high - format.low)).clamp(min=self.smallest)
+            zero_point = format.low - (least / torch.where(scale == 0, 1.0, scale)).round()
+            return scale.float(), zero_point.clamp(format.low, format.high).float()
+        amax = values.abs().amax(axes, keepdim=True)
+        if self.amax_bounds != (None, None):
+            amax = amax.clamp(*self.amax_bounds)
+        scale = amax / float(self.divisor or format.high)
+        return (scale.clamp(min=self.smallest) if self.smallest else scale).float(), None
+
+
+class InputQuantizer(ExactBuffers):
+    """Reorders the input's channels, multiplies by `pre_scale`, and rounds to `format`; each is optional.
+
+    A static format takes `scale`, and `zero_point` if it is asymmetric. A run-time format follows `rule`.
+    For NVFP4 `scale` is the global scale; without it there is none, unless `rule` asks for a run-time one.
+    """
+
+    scale: Tensor | None
+    zero_point: Tensor | None
+    pre_scale: Tensor | None
+    order: Tensor | None
+
+    def __init__(
+        self,
+        format: Format | None = None,
+        *,
+        scale: Tensor | None = None,
+        zero_point: Tensor | None = None,
+        rule: RuntimeScale | None = None,
+        pre_scale: Tensor | None = None,
+        order: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.format = format.replace(runtime=True) if format and format.is_microscaled else format
+        self.rule = rule
+        self.register_buffer("scale", _squeezed(scale))
+        self.register_buffer("zero_point", _squeezed(zero_point))
+        self.register_buffer("pre_scale", None if pre_scale is None else pre_scale.detach())
+        self.register_buffer("order", order)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.order is not None:
+            values = values.index_select(-1, self.order)
+        if self.pre_scale is not None:
+            values = values * self.pre_scale.to(values.dtype)
+        format = self.format
+        if format is None:
+            return values
+        if format.is_microscaled:
+            return FAKE_QUANTIZE(values, self._global_scale(values, format), None, format.encode())
+        if not format.runtime:
+            return FAKE_QUANTIZE(values, self.scale, self.zero_point, format.encode())
+        rule = self.rule or RuntimeScale()
+        if not format.is_blocked:
+            return FAKE_QUANTIZE(values, *rule.choose(values, format), format.encode())
+        blocks = arithmetic.split_last_dimension(values, format.block[-1])
+        rounded = FAKE_QUANTIZE(blocks, *rule.choose(blocks, format.replace(block=PER_ROW)), format.encode())
+        return arithmetic.join_last_dimension(rounded, values.shape[-1])
+
+    def _global_scale(self, values: Tensor, format: Format) -> Tensor | None:
+        if self.scale is not None or self.rule is None:
+            return self.scale
+        return values.abs().amax(list(range(values.dim()))).float() / float(format.high * FP8.high)
+
+    def extra_repr(self) -> str:
+        return self.format.describe(activation=True) if self.format else ""
+
+
+def _squeezed(parameter: Tensor | None) -> Tensor | None:
+    """A single number becomes a scalar, so that it broadcasts against any rank."""
+    if parameter is None:
+        return None
+    parameter = parameter.detach().float()
+    return parameter.reshape(()) if parameter.numel() == 1 else parameter

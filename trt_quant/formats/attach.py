@@ -1,0 +1,54 @@
+"""Gives an ordinary module a packed weight, keeping the module's own code."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from trt_quant.formats.activation import InputQuantizer
+from trt_quant.formats.weight import PackedWeight
+
+PACKED_SUFFIX = "_packed"
+
+
+def attach_weight(module: nn.Module, weight: PackedWeight, name: str = "weight") -> None:
+    """Replace a parameter. ``module.weight`` then dequantizes ``module.weight_packed`` on each use."""
+    module._parameters.pop(name, None)
+    module._buffers.pop(name, None)
+    module.add_module(name + PACKED_SUFFIX, weight)
+    if not isinstance(getattr(type(module), name, None), _Dequantizing):
+        module.__class__ = _with_packed(type(module), name)
+
+
+def attach_input_quantizer(
+    module: nn.Module, quantizer: InputQuantizer, output_quantizer: InputQuantizer | None = None
+) -> None:
+    """Pass the module's first argument through `quantizer`, and optionally its result through another."""
+    module.add_module("input_quantizer", quantizer)
+    module.register_forward_pre_hook(_quantize_input, with_kwargs=True)
+    if output_quantizer is not None:
+        module.add_module("output_quantizer", output_quantizer)
+        module.register_forward_hook(_quantize_output)
+
+
+class _Dequantizing(property):
+    pass
+
+
+@functools.cache
+def _with_packed(base: type, name: str) -> type:
+    dequantized = _Dequantizing(lambda module: module._modules[name + PACKED_SUFFIX].forward())
+    return type(base.__name__, (base,), {name: dequantized, "__module__": base.__module__})
+
+
+def _quantize_input(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if args:
+        return (module.input_quantizer(args[0]), *args[1:]), kwargs
+    first = next(iter(kwargs))
+    return args, {**kwargs, first: module.input_quantizer(kwargs[first])}
+
+
+def _quantize_output(module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    return module.output_quantizer(output)

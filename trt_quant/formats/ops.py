@@ -1,0 +1,54 @@
+"""The two operators that all quantization is lowered to."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from trt_quant.formats import arithmetic
+from trt_quant.formats.format import Format
+
+
+@torch.library.custom_op("trt_quant::dequantize", mutates_args=())
+def _dequantize(
+    payload: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    offset: Tensor | None,
+    shape: list[int],
+    format: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    described = Format.decode(format)
+    codes = described.element.unpack(payload, shape)
+    return arithmetic.dequantize(codes, scale, global_scale, offset, described).to(dtype)
+
+
+@_dequantize.register_fake
+def _(
+    payload: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    offset: Tensor | None,
+    shape: list[int],
+    format: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    return payload.new_empty(shape, dtype=dtype)
+
+
+@torch.library.custom_op("trt_quant::fake_quantize", mutates_args=())
+def _fake_quantize(values: Tensor, scale: Tensor | None, zero_point: Tensor | None, format: str) -> Tensor:
+    return arithmetic.fake_quantize(values, scale, zero_point, Format.decode(format)).contiguous()
+
+
+@_fake_quantize.register_fake
+def _(values: Tensor, scale: Tensor | None, zero_point: Tensor | None, format: str) -> Tensor:
+    return values.new_empty(values.shape)
+
+
+DEQUANTIZE = torch.ops.trt_quant.dequantize.default
+"""A packed weight, as floats. Its arguments are the fields of `PackedWeight`."""
+
+FAKE_QUANTIZE = torch.ops.trt_quant.fake_quantize.default
+"""An activation, rounded to a format. See `arithmetic.fake_quantize`."""
