@@ -1,0 +1,75 @@
+"""Keeps the tensors behind a network's weights.
+
+TensorRT holds only a pointer to each weight, and Python can't read BF16, FP8, INT4, FP4 or E8M0
+weights back from a layer.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.upstream import trt
+
+# isort: split
+from torch_tensorrt.dynamo.conversion._ConversionContext import ConversionContext
+
+# Torch-TensorRT calls a layer's weight "[CONVOLUTION]-[target]-[node] KERNEL", a constant "node CONSTANT".
+_LAYER_WEIGHT = re.compile(r"\[(\w+)\]-\[.*\] (KERNEL|BIAS|SCALE|SHIFT|POWER)", re.DOTALL)
+
+
+class RecordedWeight(NamedTuple):
+    """A weight of the first layer of type ``layer_kind`` at or after index ``position``.
+
+    Layers are found by position because their names repeat, and change after they are added.
+    """
+
+    position: int
+    layer_kind: str
+    role: str
+    tensor: torch.Tensor
+
+
+@dataclass
+class RecordingContext(ConversionContext):
+    """A conversion context whose ``recorded`` lets ``simulator.capture`` read every weight."""
+
+    recorded: list[RecordedWeight] = field(default_factory=list)
+
+    def record_weight(self, name: str, weight: torch.Tensor) -> None:
+        super().record_weight(name, weight)
+        match = _LAYER_WEIGHT.fullmatch(name)
+        layer_kind, role = (match[1].lower(), match[2].lower()) if match else ("constant", "weights")
+        self.recorded.append(RecordedWeight(self.net.num_layers, layer_kind, role, weight))
+
+
+def add_constant(
+    ctx: ConversionContext, payload: torch.Tensor, shape: Sequence[int], dtype: Any, name: str
+) -> Any:
+    """Add a constant of the ``trt.DataType`` that shares ``payload``'s memory; return its ``trt.ITensor``.
+
+    INT4 and FP4 payloads hold two values a byte, the earlier one in the low nibble.
+    """
+    count = math.prod(shape)
+    size = (count + 1) // 2 if dtype.name in ("INT4", "FP4") else count * int(dtype.itemsize)
+    # TensorRT takes a bare pointer, so it would read whatever lies there.
+    if payload.device.type != "cpu" or not payload.is_contiguous():
+        raise TrtQuantError("a constant's payload must be a contiguous tensor on the CPU", where=name)
+    if payload.nbytes != size:
+        raise TrtQuantError(
+            f"{dtype.name} values of shape {tuple(shape)} take {size} bytes, but {payload.nbytes} were given",
+            where=name,
+        )
+    ctx.record_weight(f"{name} CONSTANT", payload)
+    weights = trt.Weights(dtype, payload.data_ptr(), count) if count else trt.Weights(dtype)
+    layer = ctx.net.add_constant(trt.Dims(list(shape)), weights)
+    if layer is None:
+        raise TrtQuantError(f"TensorRT refuses a {dtype.name} constant of shape {tuple(shape)}", where=name)
+    layer.name = name
+    return layer.get_output(0)
