@@ -57,7 +57,8 @@ def add_constant(
     INT4 and FP4 payloads hold two values a byte, the earlier one in the low nibble.
     """
     count = math.prod(shape)
-    size = (count + 1) // 2 if dtype.name in ("INT4", "FP4") else count * int(dtype.itemsize)
+    # TensorRT gives E8M0 no item size.
+    size = math.ceil(count * (1 if dtype.name == "E8M0" else dtype.itemsize))
     # TensorRT takes a bare pointer, so it would read whatever lies there.
     if payload.device.type != "cpu" or not payload.is_contiguous():
         raise TrtQuantError("a constant's payload must be a contiguous tensor on the CPU", where=name)
