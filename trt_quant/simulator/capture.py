@@ -34,15 +34,15 @@ def capture(network: Any, recorded: Iterable[RecordedWeight] | None = None) -> N
 class _Reader:
     def __init__(self, recorded: Iterable[RecordedWeight]) -> None:
         self.types: dict[str, TensorType] = {}
-        self._recorded: dict[tuple[str, str], deque[RecordedWeight]] = defaultdict(deque)
+        self._recorded: dict[str, deque[RecordedWeight]] = defaultdict(deque)
         for entry in recorded:
-            self._recorded[entry.layer_kind, entry.role].append(entry)
+            self._recorded[entry.role].append(entry)
         # TensorRT's names for loops and conditionals may repeat, so the objects tell them apart.
         self._regions: dict[Any, int] = {}
 
     def declare(self, tensor: Any) -> str:
-        name, shape = tensor.name, _plain(tensor.shape)
-        self.types[name] = TensorType(None if shape is None else tuple(shape), _plain(tensor.dtype))
+        name = tensor.name
+        self.types[name] = TensorType(_stated_shape(tensor), _plain(tensor.dtype))
         return name
 
     def read(self, layer: Any, position: int) -> Layer | None:
@@ -68,11 +68,8 @@ class _Reader:
         return captured
 
     def _read_attribute(self, source: Any, attribute: Attribute, layer: Layer, position: int) -> None:
-        index = attribute.replaced_by_input
-        if index is not None and index < len(layer.inputs) and layer.inputs[index] is not None:
-            return
         # Releases of TensorRT differ in their attributes; the layer's default then applies.
-        if not hasattr(type(source), attribute.source):
+        if not attribute.is_in_use(layer) or not hasattr(type(source), attribute.source):
             return
         try:
             value = getattr(source, attribute.source)
@@ -95,7 +92,7 @@ class _Reader:
         dtype = weights.dtype.name if is_readable else _plain(weights.dtype)
         if layer.kind == "constant":
             dtype = layer.attributes["dtype"] = self.types[layer.outputs[0]].dtype
-        kept = self._take_recorded(layer.kind, role, position)
+        kept = self._take_recorded(role, position)
         if dtype not in TORCH_DTYPES:
             layer.attributes["unreadable"] = f"its {role} are of the unknown type {dtype}"
             return None
@@ -117,8 +114,8 @@ class _Reader:
         layer.attributes["unreadable"] = f"TensorRT doesn't give back {dtype} weights, and none were recorded"
         return None
 
-    def _take_recorded(self, kind: str, role: str, position: int) -> Tensor | None:
-        waiting, latest = self._recorded[kind, role], None
+    def _take_recorded(self, role: str, position: int) -> Tensor | None:
+        waiting, latest = self._recorded[role], None
         while waiting and waiting[0].position <= position:
             latest = waiting.popleft().tensor
         return latest
@@ -143,6 +140,15 @@ def _viewed_as(layer: Any, layer_class: type) -> Iterator[None]:
         yield
     finally:
         layer.__class__ = original
+
+
+def _stated_shape(tensor: Any) -> tuple[int, ...] | None:
+    """TensorRT states no shape for the output of a layer that it finds invalid."""
+    try:
+        shape = _plain(tensor.shape)
+    except RuntimeError:
+        return None
+    return None if shape is None else tuple(shape)
 
 
 def _names(tensors: Iterable[Any]) -> list[str | None]:

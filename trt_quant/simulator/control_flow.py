@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -56,8 +57,10 @@ def _loop(
     history: dict[str, list[Tensor]] = {
         _input(layer): [] for layer in exits if layer.attributes["mode"] != "last_value"
     }
+    last_values = {_input(layer) for layer in exits if layer.attributes["mode"] == "last_value"}
+    count = int(outside[limits["count"]]) if "count" in limits else math.inf
     trip = 0
-    while "count" not in limits or trip < int(outside[limits["count"]]):
+    while trip < count:
         scope = outside | state
         for layer in _of_kind(boundary, "iterator"):
             source, axis = outside[_input(layer)], layer.attributes["axis"]
@@ -68,6 +71,9 @@ def _loop(
             evaluate([limits["while"]], scope)
             if not scope[limits["while"]]:
                 break
+        if trip + 1 == count:
+            # An update that nothing will read may index past the end, as embedding_bag's does.
+            updates = {name: update for name, update in updates.items() if name in last_values}
         evaluate([*updates.values(), *history], scope)
         state = {name: scope[update] for name, update in updates.items()}
         for name, values in history.items():
@@ -77,7 +83,7 @@ def _loop(
     results = []
     for layer in exits:
         name = _input(layer)
-        if name in history and layer.attributes["mode"] != "last_value":
+        if layer.attributes["mode"] != "last_value":
             results.append(_concatenate(layer, history[name], outside, types[name]))
         elif name in state:
             results.append(state[name])

@@ -39,6 +39,7 @@ def _fp4_pairs() -> Tensor:
 
 
 _FP4_PAIRS = _fp4_pairs()
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 
 
 def storage_dtype(dtype: str) -> torch.dtype:
@@ -60,6 +61,13 @@ def unpack(stored: Tensor, dtype: str, shape: Sequence[int]) -> Tensor:
         values = words.bitwise_left_shift_(4).bitwise_and_(0xF0).bitwise_or_(high).view(torch.int8)
         values >>= 4
     return values[: math.prod(shape)].reshape(shape)
+
+
+def float32_copy(values: Tensor) -> Tensor:
+    if values.dtype == torch.float8_e4m3fn:
+        # Several times faster than torch's own conversion.
+        return _FP8_VALUES.index_select(0, values.view(torch.uint8).flatten().int()).reshape(values.shape)
+    return values.to(torch.float32, copy=True)
 
 
 def nudge(quotient: Tensor, tie_bias: int) -> Tensor:

@@ -5,14 +5,17 @@ The names on the left end up in saved files, so they must never change.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+from trt_quant.simulator.network import Layer
 
 
 class Attribute(NamedTuple):
     name: str
     source: str
-    # When this input is set it takes the attribute's place, and reading the attribute logs an error.
-    replaced_by_input: int | None = None
+    # TensorRT logs an error when an attribute that is not in use is read.
+    is_in_use: Callable[[Layer], bool] = lambda layer: True
 
 
 # Other kinds and types are TensorRT's names in lower case.
@@ -24,8 +27,13 @@ def _same(*names: str) -> list[Attribute]:
     return [Attribute(name, name) for name in names]
 
 
+def _has_input(layer: Layer, index: int) -> bool:
+    return index < len(layer.inputs) and layer.inputs[index] is not None
+
+
 def _or_input(name: str, index: int) -> Attribute:
-    return Attribute(name, name, index)
+    """An attribute whose place a run-time input can take."""
+    return Attribute(name, name, lambda layer: not _has_input(layer, index))
 
 
 def _nd(*names: str) -> list[Attribute]:
@@ -50,7 +58,14 @@ LAYER_TABLE: dict[str, tuple[str, list[Attribute]]] = {
     "assertion": ("IAssertionLayer", _same("message")),
     "attention": (
         "IAttentionOutputLayer",
-        _same("norm_op", "causal_kind", "normalization_quantize_to_type", "query_form", "key_value_form"),
+        [
+            *_same("norm_op", "causal_kind", "query_form", "key_value_form"),
+            Attribute(
+                "normalization_quantize_to_type",
+                "normalization_quantize_to_type",
+                lambda layer: _has_input(layer, 4),
+            ),
+        ],
     ),
     "cast": ("ICastLayer", _same("to_type")),
     "concatenation": ("IConcatenationLayer", _same("axis")),
@@ -102,7 +117,9 @@ LAYER_TABLE: dict[str, tuple[str, list[Attribute]]] = {
         "IResizeLayer",
         [
             _or_input("shape", 1),
-            _or_input("scales", 1),
+            Attribute(
+                "scales", "scales", lambda layer: not (_has_input(layer, 1) or "shape" in layer.attributes)
+            ),
             *_same("resize_mode", "coordinate_transformation", "selector_for_single_pixel"),
             *_same("nearest_rounding", "exclude_outside", "cubic_coeff"),
         ],

@@ -21,17 +21,16 @@ from trt_quant.upstream import trt
 from torch_tensorrt.dynamo.conversion._ConversionContext import ConversionContext
 
 # Torch-TensorRT calls a layer's weight "[CONVOLUTION]-[target]-[node] KERNEL", a constant "node CONSTANT".
-_LAYER_WEIGHT = re.compile(r"\[(\w+)\]-\[.*\] (KERNEL|BIAS|SCALE|SHIFT|POWER)", re.DOTALL)
+_LAYER_WEIGHT = re.compile(r"\[\w+\]-\[.*\] (KERNEL|BIAS|SCALE|SHIFT|POWER)", re.DOTALL)
 
 
 class RecordedWeight(NamedTuple):
-    """A weight of the first layer of type ``layer_kind`` at or after index ``position``.
+    """A weight of the first layer, at or after index ``position``, that has the attribute ``role``.
 
     Layers are found by position because their names repeat, and change after they are added.
     """
 
     position: int
-    layer_kind: str
     role: str
     tensor: torch.Tensor
 
@@ -43,10 +42,13 @@ class RecordingContext(ConversionContext):
     recorded: list[RecordedWeight] = field(default_factory=list)
 
     def record_weight(self, name: str, weight: torch.Tensor) -> None:
+        if not weight.is_contiguous():
+            # Torch-TensorRT would next point TensorRT at a contiguous copy that nothing keeps alive.
+            weight.data = weight.detach().contiguous()
         super().record_weight(name, weight)
         match = _LAYER_WEIGHT.fullmatch(name)
-        layer_kind, role = (match[1].lower(), match[2].lower()) if match else ("constant", "weights")
-        self.recorded.append(RecordedWeight(self.net.num_layers, layer_kind, role, weight))
+        role = match[1].lower() if match else "weights"
+        self.recorded.append(RecordedWeight(self.net.num_layers, role, weight))
 
 
 def add_constant(

@@ -10,7 +10,7 @@ from trt_quant.simulator.layers.registry import along, layer, require
 
 
 def _positions(indices: Tensor, extent: int) -> Tensor:
-    """Negative indices count from the end. A GPU would hide one out of range, so it is an error here."""
+    """Negative indices count from the end. One out of range is an error, which a GPU would not report."""
     indices = indices.long()
     if indices.numel() == 0:
         return indices

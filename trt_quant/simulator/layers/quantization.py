@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trt_quant.simulator.elements import RANGES, nudge, round_to
+from trt_quant.simulator.elements import RANGES, float32_copy, nudge, round_to
 from trt_quant.simulator.layers.registry import along, choose, layer, require
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -90,7 +90,7 @@ def _apply_scale(
     block_shape: Sequence[int],
 ) -> Tensor:
     """Combine an FP32 copy of ``x`` with its scales, whose shape gives the granularity."""
-    values, scale = x.to(torch.float32, copy=True), scale.float()
+    values, scale = float32_copy(x), scale.float()
     if scale.numel() == 1 and not block_shape:
         return in_place(values, scale.reshape(()))
     if scale.ndim == 1 and x.ndim > 1:

@@ -30,7 +30,7 @@ _LAYERS: dict[str, _Entry] = {}
 
 
 def layer(kind: str, *, in_float32: bool = False) -> Callable[[Function], Function]:
-    """Register a layer function. With ``in_float32``, 16-bit inputs are widened and the result rounded once."""
+    """Register a layer function. ``in_float32`` widens 16-bit inputs, and rounds the result once."""
 
     def register(function: Function) -> Function:
         keywords = frozenset(inspect.getfullargspec(function).kwonlyargs)
