@@ -42,7 +42,7 @@ def _int8(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
             zero_point=weight.act_quant_zero_point,
             reduce_range=options.reduce_range,
         )
-        rounded = rounded.dequantize(torch.float32)  # type: ignore[call-arg]
+        rounded = rounded.dequantize(torch.float32)
     return _product(rounded, weight.dequantize(torch.float32), bias, x.dtype)
 
 

@@ -177,7 +177,7 @@ def _unswizzle(scale: Tensor, shape: Sequence[int]) -> Tensor:
     down, across = -(-rows // 128), -(-columns // 4)
     if scale.numel() != down * across * 512:
         raise TrtQuantError(
-            f"scale has {scale.numel()} values, but {list(shape)} scales take {down * across * 512} when swizzled",
+            f"scale has {scale.numel()} values, not the {down * across * 512} of {list(shape)} swizzled",
             remedy="Quantize the model again.",
         )
     tiles = scale.view(torch.uint8).reshape(down, across, 32, 4, 4)

@@ -1,0 +1,154 @@
+"""Puts a checkpoint's tensors into the empty model, and ties those that belong together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trt_quant.checkpoints.folder import first_line
+from trt_quant.checkpoints.layer import Layer
+from trt_quant.checkpoints.names import Names
+from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
+from trt_quant.checkpoints.skeleton import set_tensor
+from trt_quant.detection.torchao_tensors import Recipe
+from trt_quant.errors import TrtQuantError
+from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, attach_weight
+
+_REARRANGED = "Such layers, fused experts for example, must be left in float when quantizing."
+
+
+class Filler:
+    """Collects values by their names in the model. `finish` then installs them."""
+
+    def __init__(self, model: Any, shards: Shards, names: Names) -> None:
+        self.recipes: dict[str, Recipe] = {}
+        self._plain: dict[str, Tensor] = {}
+        self._keys: dict[str, str] = {}
+        self._model, self._shards, self._names = model, shards, names
+
+    def add_quantized(self, layer: Layer, parameter: str, recipe: Recipe) -> None:
+        name, key = f"{layer.name}.{parameter}".lstrip("."), f"{layer.stored_name}.{parameter}"
+        if parameter not in layer.module._parameters:
+            raise self._shards.error(
+                key, f"is stored, but {type(layer.module).__name__} has no such parameter"
+            )
+        recipe.weight.dtype = self._claim(name, key, recipe.weight.shape).dtype
+        if parameter != "weight" and (recipe.input or recipe.output):
+            raise self._shards.error(
+                key, "has quantized activations, but is no layer's own weight", _REARRANGED
+            )
+        self.recipes[name] = recipe
+
+    def add_plain_tensors(self) -> None:
+        to_convert: dict[str, list[str]] = defaultdict(list)
+        for key in list(self._shards.unused):
+            if (name := self._names.tensor(key)) is None:
+                continue
+            stored = self._shards.entries[key].dtype
+            if stored not in FLOAT_TYPES and self._model.get_parameter_or_buffer(name).is_floating_point():
+                if self._names.is_converted(key):
+                    raise rearranged(self._shards, key)
+                cause = f"holds {stored} codes, but no quantization config accounts for them"
+                raise self._shards.error(key, cause, "Restore the config that was exported with the weights.")
+            if self._names.is_converted(key):
+                to_convert[name].append(key)
+            else:
+                self._add_plain(name, key, self._shards.take(key))
+        for keys in to_convert.values():
+            tensors = {key: self._shards.take(key) for key in keys}
+            try:
+                converted = list(self._names.converted(tensors))
+            except (RuntimeError, ValueError, LookupError) as error:
+                cause = f"doesn't fit the tensors that transformers joins it with ({first_line(error)})"
+                raise self._shards.error(keys[0], cause) from error
+            for name, tensor in converted:
+                self._add_plain(name, keys[0], tensor.contiguous())
+
+    def finish(self) -> None:
+        self._tie()
+        for name, tensor in self._plain.items():
+            set_tensor(self._model, name, tensor)
+        for name, recipe in self.recipes.items():
+            self._attach(name, recipe)
+        if missing := [name for name, tensor in self._model.state_dict().items() if tensor.is_meta]:
+            others = f", with {len(missing) - 1} more tensors," if missing[1:] else ""
+            remedy = "Check that the shards are complete and belong to this config.json."
+            cause = f"{missing[0]}{others} is missing; {type(self._model).__name__} needs it"
+            raise TrtQuantError(cause, where=str(self._shards.listing), remedy=remedy)
+
+    def _claim(self, name: str, key: str, shape: tuple[int, ...]) -> Tensor:
+        """The empty tensor that `key` is about to replace."""
+        if name in self._keys:
+            raise self._shards.error(key, f"appears twice: {self._keys[name]} is also stored in another form")
+        self._keys[name] = key
+        empty = self._model.get_parameter_or_buffer(name)
+        if shape != tuple(empty.shape):
+            raise self._shards.error(
+                key, f"has shape {list(shape)}, but the config calls for {list(empty.shape)}"
+            )
+        return empty
+
+    def _add_plain(self, name: str, key: str, tensor: Tensor) -> None:
+        empty = self._claim(name, key, tuple(tensor.shape))
+        value = tensor.to(empty.dtype)
+        if value.dtype == torch.float16 != tensor.dtype and not value.isinf().equal(tensor.isinf()):
+            raise self._shards.error(key, "has values too large for float16", "Pass dtype=torch.bfloat16.")
+        self._plain[name] = (
+            nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value
+        )
+
+    def _tie(self) -> None:
+        """Tied weights share one value, unless the checkpoint stores them with different ones."""
+        groups: dict[str, list[str]] = {}
+        for target, source in self._model.all_tied_weights_keys.items():
+            groups.setdefault(source, [source]).append(target)
+        for group in groups.values():
+            first = next((name for name in group if name in self._keys), None)
+            for name in group:
+                if first is not None and name != first and not self._share(first, name):
+                    self._model.all_tied_weights_keys.pop(name, None)
+
+    def _share(self, first: str, name: str) -> bool:
+        if first in self._plain:
+            if name in self.recipes or not torch.equal(
+                self._plain.get(name, self._plain[first]), self._plain[first]
+            ):
+                return False
+            self._plain[name] = self._plain[first]
+            return True
+        shared = self.recipes[first]
+        own = self.recipes.get(name, shared)
+        if name in self._plain or not _are_equal(own.weight, shared.weight):
+            return False
+        self.recipes[name] = Recipe(shared.weight, own.input, own.output)
+        return True
+
+    def _attach(self, name: str, recipe: Recipe) -> None:
+        path, _, parameter = name.rpartition(".")
+        module = self._model.get_submodule(path)
+        attach_weight(module, recipe.weight, parameter)
+        input = recipe.input
+        if isinstance(module, nn.Embedding) and input is not None:
+            if input.order is not None or input.pre_scale is not None:
+                cause = "is an embedding, but its columns are reordered or rescaled for a linear layer"
+                raise self._shards.error(name, cause, "Untie the embeddings before quantizing.")
+            input = None
+        if input is not None or recipe.output is not None:
+            attach_input_quantizer(module, input or InputQuantizer(), recipe.output)
+
+
+def rearranged(shards: Shards, key: str) -> TrtQuantError:
+    return shards.error(
+        key, "is quantized, but transformers merges or splits this weight as it loads", _REARRANGED
+    )
+
+
+def _are_equal(one: PackedWeight, other: PackedWeight) -> bool:
+    def as_bytes(weight: PackedWeight) -> list[Tensor]:
+        return [buffer.reshape(-1).view(torch.uint8) for buffer in weight.buffers()]
+
+    mine, theirs = as_bytes(one), as_bytes(other)
+    return one.format == other.format and len(mine) == len(theirs) and all(map(torch.equal, mine, theirs))

@@ -1,0 +1,86 @@
+"""Maps the names in a checkpoint to the model's, which transformers 5 changed for many architectures."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+class Names:
+    """Make it while the model is still a skeleton."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
+
+        transforms = get_model_conversion_mapping(model)
+        self._model = model
+        self._converters = [item for item in transforms if isinstance(item, WeightConverter)]
+        self._renamings = [item for item in transforms if not isinstance(item, WeightConverter)]
+        self._tensors = model.state_dict()
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._unsaved = {name for name, _ in model.named_buffers()} - set(self._tensors)
+
+    def tensor(self, key: str) -> str | None:
+        """The parameter or buffer that a key fills, alone or, if `is_converted`, with others."""
+        return self._lookup(key)[0]
+
+    def is_converted(self, key: str) -> bool:
+        """Whether transformers merges, splits or reorders this tensor as it loads."""
+        return self._lookup(key)[1] is not None
+
+    def module(self, key: str) -> str | None:
+        """The module that a key belongs to, whatever the key's last part is."""
+        prefix = key.rpartition(".")[0]
+        weight = f"{prefix}.weight" if prefix else "weight"
+        if self.is_converted(weight):
+            return None
+        base = f"{self._model.base_model_prefix}."
+        for name in (self.tensor(weight), self._renamed(weight, [])[0], weight):
+            for candidate in (name, name.removeprefix(base), base + name) if name else ():
+                if (path := candidate.rpartition(".")[0]) in self._modules:
+                    return path
+        return None
+
+    def converted(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The model's tensors that are made of these, which must all have the same `tensor`."""
+        from transformers.core_model_loading import dot_natural_key
+
+        name, pattern = self._lookup(next(iter(tensors)))
+        converter = copy.deepcopy(next(item for item in self._converters if pattern in item.source_patterns))
+        for key in sorted(tensors, key=dot_natural_key):
+            converter.add_tensor(name, key, self._lookup(key)[1], tensors[key])
+        for made, value in converter.convert(name, model=self._model, config=self._model.config).items():
+            yield made, value[0] if isinstance(value, list) else value
+
+    def may_be_missing(self, name: str) -> bool:
+        patterns = [*(self._model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
+        return any(re.search(pattern, name) for pattern in patterns)
+
+    def may_be_unused(self, key: str) -> bool:
+        """Whether this is something that older versions saved, or a part that the model is known to skip."""
+        patterns = [*(self._model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$"]
+        patterns += [r"\.position_ids$", r"\.masked_bias$"]
+        spellings = key, self._renamed(key, [])[0]
+        is_computed = f"{self.module(key)}.{key.rpartition('.')[2]}" in self._unsaved
+        return is_computed or any(re.search(pattern, name) for pattern in patterns for name in spellings)
+
+    def _lookup(self, key: str) -> tuple[str | None, str | None]:
+        name, pattern = self._renamed(key, self._converters)
+        if name in self._tensors:
+            return name, pattern
+        base = f"{self._model.base_model_prefix}."
+        return next(
+            (name for name in (key, key.removeprefix(base), base + key) if name in self._tensors), None
+        ), None
+
+    def _renamed(self, key: str, converters: list[Any]) -> tuple[str, str | None]:
+        from transformers.core_model_loading import rename_source_key
+
+        return rename_source_key(
+            key, self._renamings, converters, self._model.base_model_prefix, self._tensors
+        )

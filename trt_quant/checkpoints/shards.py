@@ -1,0 +1,127 @@
+"""The tensors of a checkpoint, across its safetensors files, and which of them have been used."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trt_quant.checkpoints.folder import DOWNLOAD_AGAIN, file_in, first_line
+from trt_quant.checkpoints.settings import Settings, parse_object, unreadable
+from trt_quant.errors import TrtQuantError
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    dtype: str  # As safetensors names it: BF16, I8, F8_E4M3...
+    shape: tuple[int, ...]
+
+
+class Shards(contextlib.ExitStack):
+    """Reads every header at once, and each tensor when it is taken. Leaving the context closes the files."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.entries: dict[str, Entry] = {}
+        self.metadata: dict[Path, dict[str, str]] = {}
+        self._handles: dict[Path, Any] = {}
+        files, index = _find_files(folder)
+        self.listing = index.file if index else files[0] if len(files) == 1 else folder
+        for path in files:
+            self._add(path)
+        for key, name in index.values.items() if index else ():
+            if key not in self.entries:
+                cause = f"{key} is missing, though {_INDEX} puts it here"
+                raise TrtQuantError(cause, where=str(folder / name), remedy=DOWNLOAD_AGAIN)
+        self.unused = dict.fromkeys(self.entries)
+
+    def take(self, key: str) -> Tensor:
+        from safetensors import SafetensorError, safe_open
+
+        path = self.entries[key].file
+        self.discard(key)
+        try:
+            if path not in self._handles:
+                self._handles[path] = self.enter_context(safe_open(path, "pt"))
+            # The copy keeps the model whole if the file, which is only mapped, is overwritten later.
+            return self._handles[path].get_tensor(key).clone()
+        except (SafetensorError, OSError) as error:
+            raise self.error(key, f"can't be read ({first_line(error)})") from None
+
+    def discard(self, key: str) -> None:
+        self.unused.pop(key, None)
+
+    def error(self, key: str, cause: str, remedy: str = DOWNLOAD_AGAIN) -> TrtQuantError:
+        file = self.entries[key].file if key in self.entries else self.listing
+        return TrtQuantError(f"{key} {cause}", where=str(file), remedy=remedy)
+
+    def _add(self, path: Path) -> None:
+        header, available = _read_header(path)
+        self.metadata[path] = header.get("__metadata__", dict, {})
+        cut_off = {}
+        for key in header.values:
+            if key == "__metadata__":
+                continue
+            described = header.child(key)
+            if key in self.entries:
+                raise self.error(key, f"appears twice: here and in {path.name}", "Remove the stale file.")
+            offsets, shape = described.get("data_offsets", list), described.get("shape", list)
+            if len(offsets) != 2 or not all(type(number) is int for number in offsets + shape):
+                raise header.error(key, "has an invalid entry in the header", DOWNLOAD_AGAIN)
+            self.entries[key] = Entry(path, described.get("dtype", str), tuple(shape))
+            if offsets[1] > available:
+                cut_off[offsets[1]] = key
+        if cut_off:
+            cause = f"is cut off: the file is truncated, by {max(cut_off) - available} bytes"
+            raise self.error(cut_off[min(cut_off)], cause)
+
+
+def _find_files(folder: Path) -> tuple[list[Path], Settings | None]:
+    if (folder / _SINGLE).exists():
+        return [file_in(folder, _SINGLE)], None
+    if index := Settings.read_if_present(folder, _INDEX):
+        places = index.child("weight_map")
+        if not places:
+            raise index.error("weight_map", "is missing")
+        names = sorted({places.get(key, str) for key in places.values})
+        return list(dict.fromkeys(file_in(folder, name, named_by=index.file) for name in names)), places
+    # GPTQ tools choose their own file names. macOS adds hidden companions to archives.
+    if names := sorted(path.name for path in folder.glob("[!.]*.safetensors")):
+        return [file_in(folder, name) for name in names], None
+    remedy = "Save the model with save_pretrained(), which writes safetensors."
+    if pickles := [path for pattern in _PICKLES for path in sorted(folder.glob(pattern))]:
+        cause = "this is a pickle, which can run code and is never loaded, and there is no safetensors file"
+        raise TrtQuantError(cause, where=str(pickles[0]), remedy=remedy)
+    raise TrtQuantError("there is no safetensors file", where=str(folder), remedy=remedy)
+
+
+def _read_header(path: Path) -> tuple[Settings, int]:
+    """The header, and the number of bytes after it."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(_LENGTH_BYTES)
+            length, remedy = int.from_bytes(start, "little"), DOWNLOAD_AGAIN
+            if start == b"version ":
+                cause, remedy = "this is a Git LFS pointer, not the weights", "Run: git lfs pull"
+            elif length > MAX_HEADER_BYTES:
+                cause = f"this is no safetensors file, or its header is over {MAX_HEADER_BYTES:,} bytes"
+            elif size < _LENGTH_BYTES + length:
+                cause = "the file is truncated, inside its header"
+            else:
+                return Settings(path, parse_object(file.read(length), path)), size - _LENGTH_BYTES - length
+    except OSError as error:
+        raise unreadable(path, error) from None
+    raise TrtQuantError(cause, where=str(path), remedy=remedy)

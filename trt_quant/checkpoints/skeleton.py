@@ -1,0 +1,141 @@
+"""Builds the transformers model that a config describes, with no memory for its weights.
+
+Every use of transformers' private names is here or in `names`.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from trt_quant.checkpoints.folder import first_line
+from trt_quant.checkpoints.settings import Settings
+from trt_quant.checkpoints.shards import Shards
+from trt_quant.errors import TrtQuantError
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+_STORED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# These can name a kernel on the Hub, which transformers would download and run.
+_KERNEL_KEY = re.compile(r"_?(attn|experts)_implementation.*")
+_NO_REMOTE_CODE = "Only transformers' own models can be loaded, never a checkpoint's code. Check the name."
+
+
+def build(config: Settings, shards: Shards, dtype: torch.dtype | None) -> Any:
+    import transformers
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    model_type = config.get("model_type", str)
+    if model_type not in transformers.CONFIG_MAPPING:
+        cause = f"is {model_type!r}, which transformers {transformers.__version__} doesn't have"
+        raise config.error("model_type", cause, _NO_REMOTE_CODE)
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    model_class = _model_class(config, config_class)
+    dtype = dtype or _own_dtype(config, shards)
+    try:
+        parsed = config_class.from_dict(config_class._decode_special_floats(_cleaned(config.values)))
+        parsed.name_or_path = str(config.file.parent)
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            model = model_class._from_config(parsed, dtype=dtype)
+    except Exception as error:  # A model's constructor may raise anything for a bad value.
+        cause = f"transformers can't build {model_class.__name__} from it ({first_line(error)})"
+        raise TrtQuantError(cause, where=str(config.file), remedy="Correct the config.") from error
+    if kept_wide := model._get_dtype_plan(dtype):
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and any(
+                re.search(part.replace("*", ".*"), name) for part in kept_wide
+            ):
+                tensor.data = tensor.data.float()
+    _set_generation_config(model, config)
+    # torch.export can't return a cache. generate() has its own setting, and still uses one.
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            module.config.use_cache = False
+    return model.eval()
+
+
+def compute_unsaved(model: Any, optional: Iterable[str]) -> None:
+    """Let the model fill in what checkpoints leave out, such as rotary frequencies. Call before loading."""
+    for name in [*dict(model.named_non_persistent_buffers(remove_duplicate=False)), *optional]:
+        set_tensor(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
+    for tensor in [*model.parameters(), *model.buffers()]:
+        tensor._is_hf_initialized = tensor.is_meta
+    for module in model.modules():
+        module._is_hf_initialized = False
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+
+
+def set_tensor(model: nn.Module, name: str, value: torch.Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    if leaf in module._parameters and not isinstance(value, nn.Parameter):
+        value = nn.Parameter(value, requires_grad=False)
+    setattr(module, leaf, value)
+
+
+def as_linear(module: nn.Module) -> None:
+    """Turn GPT-2's Conv1D, a linear layer with a transposed weight, into nn.Linear. Call before loading."""
+    from transformers.pytorch_utils import Conv1D
+
+    if isinstance(module, Conv1D):
+        linear: Any = module
+        linear.__class__ = nn.Linear
+        linear.in_features, linear.out_features = linear.weight.shape
+        linear.weight = nn.Parameter(linear.weight.T)
+
+
+def _model_class(config: Settings, config_class: type) -> Any:
+    import transformers
+
+    names = config.strings("architectures")
+    if not names:
+        if config_class not in transformers.MODEL_MAPPING:
+            raise config.error("architectures", "is missing")
+        found = transformers.MODEL_MAPPING[config_class]
+        return found[0] if isinstance(found, tuple | list) else found
+    found = getattr(transformers, names[0], None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        cause = f"names {names[0]!r}, which is no model of transformers {transformers.__version__}"
+        raise config.error("architectures", cause, _NO_REMOTE_CODE)
+    return found
+
+
+def _own_dtype(config: Settings, shards: Shards) -> torch.dtype:
+    name = config.get("dtype", str, None) or config.get("torch_dtype", str, "")
+    if name.removeprefix("torch.") in DTYPES:
+        return DTYPES[name.removeprefix("torch.")]
+    stored = (entry.dtype for key, entry in shards.entries.items() if key.endswith(".weight"))
+    return next((_STORED_DTYPES[dtype] for dtype in stored if dtype in _STORED_DTYPES), torch.float32)
+
+
+def _cleaned(values: dict[str, Any]) -> dict[str, Any]:
+    """Without what would make transformers load its own quantized layers, or code from elsewhere."""
+    return {
+        key: _cleaned(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in values.items()
+        if key not in (*_QUANTIZATION_KEYS, "auto_map", "dtype", "torch_dtype")
+        and not (_KERNEL_KEY.fullmatch(key) and value not in ("eager", "sdpa"))
+    }
+
+
+def _set_generation_config(model: Any, config: Settings) -> None:
+    from transformers import GenerationConfig
+
+    if not model.can_generate():
+        return
+    saved = Settings.read_if_present(config.file.parent, "generation_config.json")
+    try:
+        if saved is None:
+            model.generation_config = GenerationConfig.from_model_config(_cleaned(config.values))
+        else:
+            model.generation_config = GenerationConfig.from_dict(saved.values)
+    except (TypeError, ValueError) as error:
+        cause = f"invalid generation settings ({first_line(error)})"
+        raise TrtQuantError(cause, where=str((saved or config).file), remedy="Correct them.") from error
