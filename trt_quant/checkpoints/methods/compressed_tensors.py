@@ -88,6 +88,8 @@ def _weight(layer: Layer, args: Settings) -> tuple[PackedWeight, Tensor | None]:
         )
     elif format.element == FP4:
         payload = layer.take("weight_packed", (*shape[:-1], shape[-1] // 2), ["U8"])
+        if order is None:
+            return PackedWeight(payload, scale, global_scale, None, shape, format, dtype), None
         codes = _ordered(FP4.unpack(payload.flatten(), shape), order)
     elif format.element == FP8:
         codes = _ordered(layer.take("weight", shape, ["F8_E4M3"]), order)

@@ -88,7 +88,8 @@ class ModelOpt(Method):
             as_linear(module)
 
     def read(self, layer: Layer) -> dict[str, Recipe]:
-        if not layer.has_codes():
+        lost_its_weight = "weight_scale" in layer and "weight" not in layer
+        if not (layer.has_codes() or lost_its_weight):
             return {}
         settings = self._settings
         if settings.get("quant_algo", str) == _MIXED:
