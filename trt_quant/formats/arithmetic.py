@@ -27,7 +27,9 @@ def spread(per_block: Tensor, format: Format, shape: Sequence[int]) -> Tensor:
 def block_amax(values: Tensor, format: Format) -> Tensor:
     """The largest magnitude in each block, in the shape of the format's scale."""
     extents, counts = format.block_extents(values.shape), format.scale_shape(values.shape)
-    missing = [count * extent - size for count, extent, size in zip(counts, extents, values.shape, strict=True)]
+    missing = [
+        count * extent - size for count, extent, size in zip(counts, extents, values.shape, strict=True)
+    ]
     if any(missing):
         values = F.pad(values, [side for amount in reversed(missing) for side in (0, amount)])
     blocks = values.reshape([size for pair in zip(counts, extents, strict=True) for size in pair])

@@ -38,13 +38,26 @@ def _(
 
 
 @torch.library.custom_op("trt_quant::fake_quantize", mutates_args=())
-def _fake_quantize(values: Tensor, scale: Tensor | None, zero_point: Tensor | None, format: str) -> Tensor:
-    return arithmetic.fake_quantize(values, scale, zero_point, Format.decode(format)).contiguous()
+def _fake_quantize(
+    values: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    format: str,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    rounded = arithmetic.fake_quantize(values, scale, zero_point, Format.decode(format))
+    return rounded.to(dtype or values.dtype).contiguous()
 
 
 @_fake_quantize.register_fake
-def _(values: Tensor, scale: Tensor | None, zero_point: Tensor | None, format: str) -> Tensor:
-    return values.new_empty(values.shape)
+def _(
+    values: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    format: str,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    return values.new_empty(values.shape, dtype=dtype)
 
 
 DEQUANTIZE = torch.ops.trt_quant.dequantize.default

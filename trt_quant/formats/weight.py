@@ -51,7 +51,9 @@ class PackedWeight(ExactBuffers):
         self.format = format.replace(asymmetric=offset is not None, code_range=None, runtime=False)
         scale_shape = format.scale_shape(shape)
         if payload.numel() != format.element.payload_bytes(math.prod(shape)):
-            raise TrtQuantError(f"{payload.numel()} bytes are no {format.family} weight of shape {list(shape)}")
+            raise TrtQuantError(
+                f"{payload.numel()} bytes are no {format.family} weight of shape {list(shape)}"
+            )
         if any(part is not None and part.numel() != math.prod(scale_shape) for part in (scale, offset)):
             raise TrtQuantError(
                 f"a weight of shape {list(shape)} in {format.describe()} needs scales of shape "
@@ -96,7 +98,11 @@ class PackedWeight(ExactBuffers):
         """Round a float weight to a symmetric format, with scales from each block's largest magnitude."""
         weight = weight.detach()
         amax = arithmetic.block_amax(weight, format)
-        scale = arithmetic.microscales(amax, global_scale, format) if format.is_microscaled else amax / format.high
+        scale = (
+            arithmetic.microscales(amax, global_scale, format)
+            if format.is_microscaled
+            else amax / format.high
+        )
         step = scale if global_scale is None else scale * global_scale
         codes = arithmetic.to_codes(weight, arithmetic.spread(step, format, weight.shape), None, format)
         return cls.from_codes(codes, scale, format, weight.dtype, global_scale=global_scale)

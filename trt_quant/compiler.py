@@ -1,0 +1,60 @@
+"""The entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.quiet import quiet
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.export import ExportedProgram
+
+    from trt_quant.runtime.compiled import CompiledModule
+    from trt_quant.targets import TargetSpec
+
+
+def compile(
+    model: nn.Module | ExportedProgram,
+    inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: TargetSpec = None,
+    require_native: bool = False,
+    *,
+    arg_inputs: Any = None,
+    **settings: Any,
+) -> CompiledModule:
+    """Compile a model, quantized or not, to TensorRT engines that keep its formats.
+
+    Args:
+        model: It is left unchanged, whether this succeeds or not.
+        inputs: A sequence of example tensors or `Input` specs. `arg_inputs` is another name for it.
+        kwarg_inputs: The same, for keyword arguments.
+        dynamic_shapes: As in ``torch.export.export``.
+        target: ``"sm89"``, or several. The default is this machine's GPU, or else every architecture from
+            sm80 on that has the model's formats.
+        require_native: Raise, naming the layers, instead of emulating them.
+        settings: Torch-TensorRT's settings, under their own names.
+
+    Raises:
+        TrtQuantError: With the module, the cause and the remedy.
+    """
+    if inputs is not None and arg_inputs is not None:
+        raise TrtQuantError("got both `inputs` and `arg_inputs`", remedy="Pass one: they mean the same.")
+    inputs = arg_inputs if inputs is None else inputs
+    with quiet():
+        import torch
+
+        from trt_quant.pipeline import run_pipeline
+
+        # Importing and tracing may draw random numbers, and the caller's modes must not reach the graph.
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            return run_pipeline(model, inputs, kwarg_inputs, dynamic_shapes, target, require_native, settings)

@@ -1,0 +1,5 @@
+"""Our converters. Importing this package puts them in Torch-TensorRT's registry, above the stock ones."""
+
+from trt_quant.converters import canonical, layers, quantize_op
+
+__all__ = ["canonical", "layers", "quantize_op"]

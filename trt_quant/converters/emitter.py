@@ -1,0 +1,182 @@
+"""The one place that adds quantize and dequantize layers to a network."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_quant.converters.values import TRT_TYPES, Value
+from trt_quant.formats import FP4, FP8, INT4, INT8, Element, Format, PackedWeight, arithmetic
+from trt_quant.upstream import trt
+from trt_quant.upstream.recording import add_constant
+
+Scale = Tensor | Value
+"""FP32: a tensor if it is known at build time."""
+
+_ELEMENT_TYPES = {
+    INT8: trt.DataType.INT8,
+    INT4: trt.DataType.INT4,
+    FP8: trt.DataType.FP8,
+    FP4: trt.DataType.FP4,
+}
+_SCALE_TYPES = {"fp8": trt.DataType.FP8, "e8m0": trt.DataType.E8M0}
+
+
+def emit_weight(ctx: Any, weight: PackedWeight, *, requantized: bool = False) -> Value:
+    """A weight in a form from `lowering.storage`.
+
+    `requantized` stores floats and a quantize: of the two equal forms, the one that TensorRT-RTX 1.6 keeps
+    packed for FP8.
+    """
+    format, dtype = weight.format, weight.dtype
+    varying = [axis for axis, size in enumerate(weight.scale.shape) if size > 1]
+    in_blocks = format.is_blocked or len(varying) > 1
+    if in_blocks and not _holds_scales(dtype, weight):
+        dtype = torch.float32
+    axis = len(weight.shape) - 1 if in_blocks else next(iter(varying), None)
+    if format.is_microscaled:
+        scale = _shared_constant(ctx, weight.scale, weight.scale.shape, _SCALE_TYPES[format.scale_type])
+        if format.scale_type == "fp8":
+            global_scale = torch.ones(()) if weight.global_scale is None else weight.global_scale
+            scale = _dequantize(scale, Value(ctx, global_scale), dtype)
+    else:
+        # The builder wants block scales in the result's type, and FP32 on both operands of a fused kernel.
+        numbers = weight.scale.to(dtype) if in_blocks else weight.scale.float().reshape(-1 if varying else ())
+        scale = Value(ctx, numbers)
+    if requantized:
+        step = numbers.float().reshape(weight.scale.shape)
+        floats = arithmetic.dequantize(weight.codes(), step, None, None, format).to(dtype)
+        codes = _quantize(Value(ctx, floats), scale, format.element, axis)
+    else:
+        codes = _shared_constant(ctx, weight.payload, weight.shape, _ELEMENT_TYPES[format.element])
+    return _dequantize(codes, scale, dtype, axis).to(weight.dtype)
+
+
+def emit_activation(
+    values: Value,
+    scale: Scale | None,
+    zero_point: Scale | None,
+    format: Format,
+    dtype: torch.dtype,
+    *,
+    emulated: bool = False,
+) -> Value:
+    """Round `values` to the format: as Q/DQ where TensorRT has one, unless `emulated`, else in float layers."""
+    if format.is_microscaled:
+        rounded = _dynamic_quantize(values, scale, format, dtype)
+        return _hidden_from_fusion(rounded) if emulated else rounded
+    assert scale is not None
+    values, scale = _with_positive_scale(values, scale)
+    is_per_tensor = all(size == 1 for size in scale.shape)
+    has_layers = format.element.bits == 8 and zero_point is None and format.high <= format.element.high
+    if emulated or not (has_layers and is_per_tensor and values.shape):
+        return _in_float_layers(values.to(torch.float32), scale, zero_point, format).to(dtype)
+    if format.low > format.element.low:
+        values = values.at_least(_like(values, scale * float(format.low)))
+    if format.high < format.element.high:
+        values = values.at_most(_like(values, scale * float(format.high)))
+    return _round_trip(values, scale, format.element, dtype)
+
+
+def _in_float_layers(values: Value, scale: Scale, zero_point: Scale | None, format: Format) -> Value:
+    quotient = values / scale
+    if format.element == FP8:
+        codes = _round_trip(
+            quotient.with_rank(max(len(quotient.shape), 1)), torch.ones(()), FP8, torch.float32
+        )
+        return _hidden_from_fusion(codes if quotient.shape else codes.reshape(())) * scale
+    if format.element == FP4:
+        quotient = quotient.at_least(format.low).at_most(format.high)
+        size = quotient.abs()
+        step = (size > 2).to(torch.float32) * 0.5 + (size > 4).to(torch.float32) + 0.5
+        return (quotient / step).round() * step * scale
+    codes = quotient.round()
+    if zero_point is None:
+        return codes.at_least(format.low).at_most(format.high) * scale
+    return ((codes + zero_point).at_least(format.low).at_most(format.high) - zero_point) * scale
+
+
+def _dynamic_quantize(values: Value, global_scale: Scale | None, format: Format, dtype: torch.dtype) -> Value:
+    ctx, axis = values.ctx, len(values.shape) - 1
+    while_quantizing = after = torch.ones(())
+    if global_scale is not None:
+        values, global_scale = _with_positive_scale(values, global_scale.reshape(()))
+        after = global_scale  # type: ignore[assignment]
+        if isinstance(global_scale, Value):
+            # The layer takes only a constant.
+            values = values.to(torch.float32) / global_scale
+        else:
+            while_quantizing = global_scale
+    layer = ctx.net.add_dynamic_quantize(
+        values.tensor, axis, format.block[-1], _ELEMENT_TYPES[format.element], _SCALE_TYPES[format.scale_type]
+    )
+    scale = Value(ctx, layer.get_output(1))
+    if format.scale_type == "fp8":
+        layer.set_input(1, Value(ctx, while_quantizing).tensor)
+        scale = _dequantize(scale, _as_value(ctx, after), dtype)
+    return _dequantize(values.of(layer), scale, dtype, axis)
+
+
+def _with_positive_scale(values: Value, scale: Scale) -> tuple[Value, Scale]:
+    """A zero scale means zeros, which TensorRT would compute as 0 / 0."""
+    if isinstance(scale, Tensor):
+        if (scale > 0).all():
+            return values, scale
+        return values * (scale > 0), scale.where(scale > 0, 1.0)
+    is_alive = scale > 0
+    return values.where(is_alive, 0.0), scale.where(is_alive, 1.0)
+
+
+def _hidden_from_fusion(values: Value) -> Value:
+    """The builder looks through products and casts for a dequantize, and fails if it has no kernel for it."""
+    return values.at_least(torch.finfo(values.dtype).min)
+
+
+def _round_trip(values: Value, scale: Scale, element: Element, dtype: torch.dtype) -> Value:
+    scalar = _as_value(values.ctx, scale.reshape(()) if scale.shape else scale)
+    return _dequantize(_quantize(values, scalar, element), scalar, dtype)
+
+
+def _quantize(values: Value, scale: Value, element: Element, axis: int | None = None) -> Value:
+    layer = values.ctx.net.add_quantize(values.tensor, scale.tensor, _ELEMENT_TYPES[element])
+    if axis is not None:
+        layer.axis = axis
+    return values.of(layer)
+
+
+def _dequantize(codes: Value, scale: Value, dtype: torch.dtype, axis: int | None = None) -> Value:
+    layer = codes.ctx.net.add_dequantize(codes.tensor, scale.tensor, TRT_TYPES[dtype])
+    if axis is not None:
+        layer.axis = axis
+    return codes.of(layer)
+
+
+def _shared_constant(ctx: Any, payload: Tensor, shape: Any, dtype: Any) -> Value:
+    """One layer for all users of the same bytes, so that a tied weight is stored once."""
+    constants = vars(ctx).setdefault("packed_constants", {})
+    key = payload.data_ptr(), tuple(shape), dtype
+    if key not in constants:
+        name = f"packed {ctx.net.num_layers}"
+        constants[key] = add_constant(ctx, payload.contiguous(), shape, dtype, name), payload
+    return Value(ctx, constants[key][0])
+
+
+def _holds_scales(dtype: torch.dtype, weight: PackedWeight) -> bool:
+    """Whether the type keeps the block scales about as well as it keeps the weights: FP16 underflows early."""
+    if dtype != torch.float16 or weight.format.scale_type == "e8m0":
+        return True
+    exact = weight.scale.float() * (1 if weight.global_scale is None else weight.global_scale)
+    rounded = exact.half().float()
+    error = float((rounded - exact).norm() / exact.norm())
+    return bool((rounded > 0).all()) and math.isfinite(error) and error <= torch.finfo(dtype).eps
+
+
+def _as_value(ctx: Any, scale: Scale) -> Value:
+    return scale if isinstance(scale, Value) else Value(ctx, scale)
+
+
+def _like(values: Value, scale: Scale) -> Scale:
+    return scale.reshape(()).to(values.dtype)

@@ -1,0 +1,49 @@
+"""Converters for the layers that lowering has prepared. The stock ones may add layers that stop a fusion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from trt_quant.converters.values import Value
+from trt_quant.lowering.graph import aten, fake_of, name_arguments
+from trt_quant.lowering.layers.operands import DIRECT
+from trt_quant.upstream import trt
+from trt_quant.upstream.registry import converter
+
+
+def _is_direct(node: fx.Node) -> bool:
+    return DIRECT in node.meta and all(operand.dim() > 1 for operand in fake_of(node.args[:2]))
+
+
+@converter(aten.linear.default, when=_is_direct)
+@converter(aten.matmul.default, when=_is_direct)
+@converter(aten.mm.default, when=_is_direct)
+@converter(aten.bmm.default, when=_is_direct)
+def convert_matmul(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
+    left, right = (Value(ctx, operand) for operand in args[:2])
+    rank = max(len(left.shape), len(right.shape))
+    plain = trt.MatrixOperation.NONE
+    layout = trt.MatrixOperation.TRANSPOSE if target is aten.linear.default else plain
+    layer = ctx.net.add_matrix_multiply(
+        left.with_rank(rank).tensor, plain, right.with_rank(rank).tensor, layout
+    )
+    layer.name = name
+    has_bias = len(args) > 2 and args[2] is not None
+    return (left.of(layer) + Value(ctx, args[2])).tensor if has_bias else layer.get_output(0)
+
+
+@converter(aten.scaled_dot_product_attention.default, when=lambda node: DIRECT in node.meta)
+def convert_attention(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
+    """Lowering has applied the scale and shaped the mask."""
+    arguments = name_arguments(target, args, kwargs)
+    operands = [Value(ctx, arguments[operand]).tensor for operand in ("query", "key", "value")]
+    # PyTorch aligns the causal mask with the first query and the first key.
+    causal = trt.CausalMaskKind.UPPER_LEFT if arguments["is_causal"] else trt.CausalMaskKind.NONE
+    attention = ctx.net.add_attention_v2(*operands, trt.AttentionNormalizationOp.SOFTMAX, causal)
+    if arguments["attn_mask"] is not None:
+        attention.mask = Value(ctx, arguments["attn_mask"]).tensor
+    attention.decomposable = True
+    attention.name = name
+    return attention.get_output(0)

@@ -1,0 +1,1 @@
+"""From the user's model and inputs to an exported graph."""

@@ -1,0 +1,1 @@
+"""Rewrites an exported graph into one that the converters take. `passes` has the order."""

@@ -1,0 +1,59 @@
+"""Marks the values that `verify` can find in both the network and the user's model."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from torch import Tensor, fx
+
+from trt_quant.lowering.graph import CHECKPOINTS, Graph, clean_path, fake_of, module_path
+from trt_quant.runtime.checkpoint import MODULE_INPUT, Checkpoint, kind_of
+
+
+def mark_checkpoints(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> None:
+    """The result of each conv and matmul, and the value that each quantizer gets."""
+    seen: Counter[tuple[str, str]] = Counter()
+    for node in graph.calls():
+        if kind := kind_of(node.target):
+            place = module_path(node), kind
+            marked = node.args[0] if kind == "quantizer" else node
+            _mark(marked, Checkpoint(*place, seen[place]))  # type: ignore[arg-type]
+            seen[place] += 1
+    _mark_module_inputs(graph, is_quantizer)
+
+
+def _mark_module_inputs(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> None:
+    """Most libraries quantize inside a module or a tensor class, where only the module's input shows."""
+    varying = set(graph.fx.find_nodes(op="placeholder"))
+    members: dict[tuple[str, str], list[fx.Node]] = defaultdict(list)
+    quantizing = set()
+    for node in graph.calls():
+        calls = [
+            (key, clean_path(entry[0])) for key, entry in (node.meta.get("nn_module_stack") or {}).items()
+        ]
+        for call in calls:
+            members[call].append(node)
+        if varying.intersection(node.all_input_nodes):
+            varying.add(node)
+            if calls and is_quantizer(node) and not kind_of(node.target):
+                # The layer around a quantizer that we attached is the module that the user's model has.
+                quantizing.update(calls[-2:] if "InputQuantizer" in _innermost_class(node) else calls[-1:])
+    seen: Counter[str] = Counter()
+    for call, nodes in members.items():
+        path = call[1]
+        if call in quantizing:
+            inside = set(nodes)
+            inputs = {a for node in nodes for a in node.all_input_nodes if a in varying and a not in inside}
+            tensors = [node for node in inputs if isinstance(fake_of(node), Tensor)]
+            if len(tensors) == 1:
+                _mark(tensors[0], Checkpoint(path, MODULE_INPUT, seen[path]))
+        seen[path] += 1
+
+
+def _innermost_class(node: fx.Node) -> str:
+    return str(next(reversed(node.meta["nn_module_stack"].values()))[1])
+
+
+def _mark(node: fx.Node, checkpoint: Checkpoint) -> None:
+    node.meta[CHECKPOINTS] = (*node.meta.get(CHECKPOINTS, ()), checkpoint)

@@ -1,0 +1,31 @@
+"""Decides each conv's and matmul's mode, and places its Q/DQ where TensorRT fuses it."""
+
+from __future__ import annotations
+
+from trt_quant.exporting.shapes import ShapeRanges
+from trt_quant.lowering.graph import Graph, aten
+from trt_quant.lowering.layers.attention import arrange_attention
+from trt_quant.lowering.layers.convolution import arrange_convolution
+from trt_quant.lowering.layers.embedding import arrange_embedding
+from trt_quant.lowering.layers.linear import arrange_linear
+from trt_quant.lowering.layers.matmul import MATMULS, arrange_matmul, turn_into_linear_layers
+from trt_quant.lowering.layers.operands import Context
+from trt_quant.lowering.storage import Storage
+from trt_quant.targets import Toolchain
+
+_ARRANGERS = {
+    aten.linear.default: arrange_linear,
+    aten.convolution.default: arrange_convolution,
+    aten.scaled_dot_product_attention.default: arrange_attention,
+    aten.embedding.default: arrange_embedding,
+    **dict.fromkeys(MATMULS, arrange_matmul),
+}
+
+
+def arrange_layers(graph: Graph, toolchain: Toolchain, ranges: ShapeRanges) -> None:
+    turn_into_linear_layers(graph)
+    context = Context(graph, toolchain, Storage(graph, toolchain), ranges)
+    for node in graph.calls(*_ARRANGERS):
+        with graph.before(node):
+            _ARRANGERS[node.target](context, node)
+    context.storage.store_the_rest()

@@ -1,0 +1,107 @@
+"""Attention, prepared for TensorRT's attention layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trt_quant.capabilities import Mode
+from trt_quant.lowering.graph import Graph, aten, fake_of, named_arguments
+from trt_quant.lowering.layers.operands import DIRECT, Context, Operand
+from trt_quant.lowering.quantizer import add_quantizer
+from trt_quant.lowering.tracing import inline
+
+
+def fits_attention_layer(node: fx.Node) -> bool:
+    """Any other attention is decomposed into matmuls."""
+    arguments = named_arguments(node)
+    query, key, value = (fake_of(arguments[name]).shape for name in ("query", "key", "value"))
+    if not len(query) == len(key) == len(value) == 4 or (arguments["is_causal"] and arguments["attn_mask"]):
+        return False
+    if not all(isinstance(shape[axis], int) for shape in (query, key, value) for axis in (1, 3)):
+        return False
+    same_batch = str(query[0]) == str(key[0]) == str(value[0])
+    return same_batch and query[3] == key[3] == value[3] and key[1] == value[1] and query[1] % key[1] == 0
+
+
+def arrange_attention(context: Context, node: fx.Node) -> None:
+    graph, arguments = context.graph, named_arguments(node)
+    query, key, value = operands = [context.operand(arguments[name]) for name in ("query", "key", "value")]
+    verdict = _judge(context, query, key, value)
+    head_size = fake_of(query.node).shape[-1]
+    multiplied = (2, *fake_of(node).shape, fake_of(key.node).shape[-2])
+    if not fits_attention_layer(node):
+        context.record(node, "attention", verdict, (query, key), multiplied)
+        return
+    # TensorRT's layer has no scale of its own, and a product after the dequantize would stop the fusion.
+    scale = 1 / math.sqrt(head_size) if arguments["scale"] is None else arguments["scale"]
+    if verdict[0] == "native" and scale > 0:
+        inputs = [
+            _scaled_then_quantized(context, query, scale),
+            context.adjacent(key),
+            context.adjacent(value),
+        ]
+    else:
+        inputs = [context.in_float(o) if verdict[0] == "emulated" else o.node for o in operands]
+        if scale != 1:
+            inputs[0] = graph.call(aten.mul.Tensor, inputs[0], scale)
+    mask, attends = _full_mask(graph, arguments["attn_mask"], inputs[0], inputs[1])
+    layer = graph.add(
+        node.target,
+        (*inputs, mask, 0.0, arguments["is_causal"]),
+        {"scale": 1.0, "enable_gqa": True},
+        fake_of(node),
+    )
+    layer.meta[DIRECT] = True
+    context.record(layer, "attention", verdict, (query, key), multiplied)
+    graph.replace(node, layer if attends is None else graph.call(aten.mul.Tensor, layer, attends))
+
+
+def _judge(context: Context, query: Operand, key: Operand, value: Operand) -> tuple[Mode, str | None]:
+    if 0 < sum(operand.format is None for operand in (query, key, value)) < 3:
+        return "float", "not all of query, key and value are quantized, so the layer computes in float"
+    verdicts = [context.judge("attention", query, other) for other in (key, value)]
+    return next((verdict for verdict in verdicts if verdict[0] != "native"), verdicts[0])
+
+
+def _scaled_then_quantized(context: Context, query: Operand, factor: float) -> fx.Node:
+    graph, quantizer = context.graph, query.quantizer
+    assert quantizer is not None
+    values = inline(graph, _scaled, context.unquantized(query), factor)
+    scale = inline(graph, _scaled, quantizer.scale(), factor)
+    return add_quantizer(graph, values, scale, None, quantizer.format, quantizer.dtype)
+
+
+def _scaled(values: Tensor, factor: float) -> Tensor:
+    return values.float() * factor
+
+
+def _full_mask(graph: Graph, mask: Any, query: fx.Node, key: fx.Node) -> tuple[Any, Any]:
+    """The mask as the layer takes it, and a factor that is 0 for rows that attend to nothing.
+
+    PyTorch gives zeros for such a row, where a softmax would give NaN.
+    """
+    if mask is None:
+        return None, None
+    attends = None
+    if fake_of(mask).dtype == torch.bool:
+        mask, attends = inline(graph, _open_empty_rows, mask, fake_of(query).dtype)
+        if graph.is_constant(attends) and graph.value(attends).all():
+            attends = None
+    else:
+        mask = graph.cast(mask, fake_of(query).dtype)
+    while fake_of(mask).dim() < 4:
+        mask = graph.call(aten.unsqueeze.default, mask, 0)
+    if [str(size) for size in fake_of(mask).shape[2:]] != [
+        str(fake_of(node).shape[2]) for node in (query, key)
+    ]:
+        mask = graph.call(aten.expand.default, mask, [-1, -1, graph.sizes(query)[2], graph.sizes(key)[2]])
+    return mask, attends
+
+
+def _open_empty_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    attends = mask.to(dtype).amax(-1, keepdim=True)
+    return torch.logical_or(mask, attends == 0), attends

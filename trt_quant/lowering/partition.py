@@ -1,0 +1,122 @@
+"""Splits the graph into stages that alternate between TensorRT and PyTorch.
+
+Only tensors pass between stages. Weights, quantizers and shape arithmetic are repeated in each stage that
+uses them, so a Q/DQ is never cut off from its layer.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.exporting.shapes import ShapeRanges
+from trt_quant.formats.ops import DEQUANTIZE
+from trt_quant.lowering.graph import Graph, fake_of, module_name
+from trt_quant.lowering.quantizer import Quantizer
+from trt_quant.lowering.support import why_not_convertible
+
+
+@dataclass(frozen=True)
+class Stage:
+    in_engine: bool
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`reasons` says of each node that PyTorch runs for a cause of its own what that is."""
+
+    stages: list[Stage]
+    reasons: dict[fx.Node, str]
+
+
+def partition(graph: Graph, ranges: ShapeRanges, settings: Any, torch_modules: Any = ()) -> Partition:
+    reasons = {node: why for node in graph.calls() if (why := _reason(node, ranges, settings, torch_modules))}
+    # Sizes and tuples can't cross, so what follows from one that PyTorch computes stays there.
+    for node in graph.calls():
+        for argument in node.all_input_nodes:
+            if (
+                argument in reasons
+                and not isinstance(fake_of(argument), Tensor)
+                and not _is_size(argument, ranges)
+            ):
+                reasons.setdefault(node, reasons[argument])
+    stages = _stages(graph, ranges, reasons)
+    for stage in stages:
+        calls = [node for node in stage.nodes if node.op == "call_function"]
+        if stage.in_engine and reasons and len(calls) < settings.min_block_size:
+            reasons.update(dict.fromkeys(calls, "its engine would be smaller than min_block_size"))
+    stages = _stages(graph, ranges, reasons)
+    if reasons and settings.require_full_compilation:
+        node, reason = next(iter(reasons.items()))
+        raise TrtQuantError(
+            f"{node.target} can't be part of an engine: {reason}",
+            where=module_name(node),
+            remedy="Leave require_full_compilation off to run it in PyTorch.",
+        )
+    in_torch = (node for stage in stages if not stage.in_engine for node in stage.nodes)
+    foreign = {node: found for node in in_torch if (found := Quantizer.of(graph, node)) and found.is_adopted}
+    for quantizer in foreign.values():
+        quantizer.make_canonical()
+    return partition(graph, ranges, settings, torch_modules) if foreign else Partition(stages, reasons)
+
+
+def _reason(node: fx.Node, ranges: ShapeRanges, settings: Any, torch_modules: Any) -> str | None:
+    if node.target is operator.getitem:
+        return None
+    for path, class_name in (node.meta.get("nn_module_stack") or {}).values():
+        if path in torch_modules or class_name in torch_modules:
+            return "torch_executed_modules names it"
+    for fake in pytree.tree_leaves(fake_of([node, *node.all_input_nodes])):
+        sizes = fake.shape if isinstance(fake, Tensor) else [fake] if hasattr(fake, "node") else []
+        if not all(map(ranges.knows, sizes)):
+            return "a shape or a number depends on the data"
+    return why_not_convertible(node, settings)
+
+
+def _is_size(node: fx.Node, ranges: ShapeRanges) -> bool:
+    return node.op == "call_function" and hasattr(fake_of(node), "node") and ranges.knows(fake_of(node))
+
+
+def _stages(graph: Graph, ranges: ShapeRanges, reasons: dict[fx.Node, str]) -> list[Stage]:
+    """Each node goes as early as it can. Odd levels are engines."""
+    output = graph.fx.output_node()
+    ready: dict[fx.Node, int] = {}
+    members: dict[int, list[fx.Node]] = {}
+    repeated: set[fx.Node] = set()
+    for node in graph.fx.nodes:
+        level = ready[node] = max((ready[argument] for argument in node.all_input_nodes), default=0)
+        is_quantization = node.target is DEQUANTIZE or Quantizer.of(graph, node) is not None
+        if node.op == "get_attr" or _is_size(node, ranges):
+            repeated.add(node)
+        elif is_quantization and node not in reasons and output not in node.users:
+            repeated.add(node)
+        elif node.op == "call_function":
+            if node.target is not operator.getitem:
+                ready[node] = level + (level % 2 == (node in reasons))
+            members.setdefault(ready[node], []).append(node)
+    if returned_sizes := [node for node in output.all_input_nodes if node in repeated]:
+        last = max(members, default=0)
+        members.setdefault(last + last % 2, []).extend(returned_sizes)
+    stages = []
+    for level in sorted(members):
+        nodes, inputs, pending = set(members[level]), set(), list(members[level])
+        while pending:
+            for argument in pending.pop().all_input_nodes:
+                if argument in repeated and argument not in nodes:
+                    nodes.add(argument)
+                    pending.append(argument)
+                elif argument not in nodes:
+                    inputs.add(argument)
+        stages.append(Stage(level % 2 == 1, sorted(nodes), sorted(inputs), []))
+    wanted = {node for stage in stages for node in stage.inputs} | set(output.all_input_nodes)
+    for stage in stages:
+        stage.outputs.extend(node for node in stage.nodes if node in wanted and node not in repeated)
+    return stages

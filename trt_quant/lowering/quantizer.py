@@ -1,0 +1,92 @@
+"""One view of the nodes that round an activation, whichever operator they call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trt_quant.formats import Format
+from trt_quant.formats.ops import FAKE_QUANTIZE
+from trt_quant.lowering.graph import Graph, fake_of
+from trt_quant.lowering.tracing import inline
+
+EMULATED = "emulated"
+"""A key in `Node.meta`: the builder must not see this quantizer as a Q/DQ that it could fuse."""
+
+_ADOPTED = "adopted"
+
+FindScale = Callable[[Tensor, Format], Tensor]
+
+
+def add_quantizer(
+    graph: Graph, values: Any, scale: Any, zero_point: Any, format: Format, dtype: torch.dtype | None = None
+) -> fx.Node:
+    return graph.call(FAKE_QUANTIZE, values, scale, zero_point, format.encode(), dtype)  # type: ignore[no-any-return]
+
+
+def adopt(node: fx.Node, format: Format, find_scale: FindScale) -> None:
+    """Keep a source's operator, which has a converter. `find_scale` gets its second argument and the format."""
+    node.meta[_ADOPTED] = format, find_scale
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    graph: Graph
+    node: fx.Node
+    format: Format
+
+    @staticmethod
+    def of(graph: Graph, node: Any) -> Quantizer | None:
+        if getattr(node, "target", None) is FAKE_QUANTIZE:
+            return Quantizer(graph, node, Format.decode(node.args[3]))
+        if _ADOPTED in getattr(node, "meta", ()):
+            return Quantizer(graph, node, node.meta[_ADOPTED][0])
+        return None
+
+    @property
+    def input(self) -> fx.Node:
+        return self.node.args[0]  # type: ignore[return-value]
+
+    @property
+    def is_adopted(self) -> bool:
+        return _ADOPTED in self.node.meta
+
+    @property
+    def zero_point(self) -> fx.Node | None:
+        return None if self.is_adopted else self.node.args[2]  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return fake_of(self.node).dtype  # type: ignore[no-any-return]
+
+    def scale(self) -> Any:
+        """The node of the FP32 scale, added at the insertion point if need be; None if the format has none."""
+        if not self.is_adopted:
+            return self.node.args[1]
+        return inline(self.graph, self.node.meta[_ADOPTED][1], self.node.args[1], self.format)
+
+    def again(self, values: fx.Node, *, emulated: bool = False) -> Quantizer:
+        """The same quantizer on other values, at the insertion point."""
+        node = self.graph.call(self.node.target, values, *self.node.args[1:])
+        node.meta["nn_module_stack"] = self.node.meta.get("nn_module_stack")
+        if self.is_adopted:
+            node.meta[_ADOPTED] = self.node.meta[_ADOPTED]
+        if emulated:
+            node.meta[EMULATED] = True
+        return Quantizer(self.graph, node, self.format)
+
+    def make_canonical(self) -> None:
+        """Replace a source's operator with ours, which runs without that library."""
+        with self.graph.before(self.node):
+            canonical = add_quantizer(self.graph, self.input, self.scale(), None, self.format)
+        if EMULATED in self.node.meta:
+            canonical.meta[EMULATED] = True
+        self.graph.replace(self.node, canonical)
+
+
+def quantizers(graph: Graph) -> list[Quantizer]:
+    return [quantizer for node in graph.calls() if (quantizer := Quantizer.of(graph, node))]

@@ -1,0 +1,201 @@
+"""Puts a packed weight in a form that one TensorRT dequantize takes, and that the builder keeps packed.
+
+TensorRT wants positive scales, no zero point, and scales per tensor, along one axis, or in whole blocks
+along the rows of a matrix. Whatever else a weight has is left over for ordinary layers.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from trt_quant import capabilities
+from trt_quant.errors import TrtQuantError
+from trt_quant.formats import FP8, INT4, MXFP8, PER_ROW, PER_TENSOR, WHOLE, PackedWeight, arithmetic
+from trt_quant.formats.ops import DEQUANTIZE
+from trt_quant.lowering.graph import Graph, aten, fake_of, module_name
+from trt_quant.lowering.tracing import inline
+from trt_quant.lowering.weights import add_weight, read_weight
+from trt_quant.targets import Toolchain
+
+REQUANTIZED = "requantized"
+"""A key in `Node.meta`: store the weight as floats with a quantize, which the builder packs again."""
+
+STORED = "stored"
+"""A key in `Node.meta`: the weight is in a form that the emitter takes."""
+
+_INT4_BLOCK = 128
+_UNIT_SCALE = 2.0**-9  # Brings FP8 codes to at most 1, where any float type is safe.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The original weight is ``weight * factor + offset``, cut to `columns` and reshaped.
+
+    `factor` and `offset` hold one value for each row and each of the equal groups that make up a row.
+    """
+
+    weight: PackedWeight
+    columns: int
+    factor: Tensor | None = None
+    offset: Tensor | None = None
+    requantized: bool = False
+
+    @property
+    def padding(self) -> int:
+        return self.weight.shape[-1] - self.columns
+
+    def add_codes(self, graph: Graph, dtype: torch.dtype) -> fx.Node:
+        node = add_weight(graph, self.weight, dtype)
+        node.meta[STORED] = True
+        if self.requantized:
+            node.meta[REQUANTIZED] = True
+        return node
+
+    def add_symmetric_part(self, graph: Graph, dtype: torch.dtype) -> fx.Node:
+        codes = self.add_codes(graph, dtype)
+        return codes if self.factor is None else inline(graph, finish_rows, codes, self.factor, None, None)  # type: ignore[no-any-return]
+
+
+def finish_rows(rows: Tensor, factor: Tensor | None, offset: Tensor | None, columns: int | None) -> Tensor:
+    """Applies what `Stored` leaves over, to any selection of its rows."""
+    finished = rows
+    for part, combine in ((factor, torch.mul), (offset, torch.add)):
+        if part is not None:
+            groups = finished.float().unflatten(-1, (part.shape[-1], rows.shape[-1] // part.shape[-1]))
+            finished = combine(groups, part.unsqueeze(-1)).flatten(-2)
+    finished = finished.to(rows.dtype)
+    return finished if columns in (None, rows.shape[-1]) else finished[..., :columns]
+
+
+class Storage:
+    """Chooses each weight's form once, so that all its users share the same bytes."""
+
+    def __init__(self, graph: Graph, toolchain: Toolchain) -> None:
+        self._graph = graph
+        self._widens_fp8 = capabilities.widens_lone_fp8(toolchain)
+        self._gathered = {node.args[0] for node in graph.calls(aten.embedding.default)}
+        self._forms: dict[object, Any] = {}
+
+    def is_gathered(self, node: fx.Node) -> bool:
+        return node in self._gathered
+
+    def store(self, node: fx.Node, *, fused: bool = False) -> Stored:
+        """`fused` says that a native kernel takes it."""
+        key = node, fused
+        if key not in self._forms:
+            if node not in self._forms:
+                self._forms[node] = with_positive_scales(read_weight(self._graph, node), module_name(node))
+            self._forms[key] = self._choose(self._forms[node], fused, self.is_gathered(node))
+        return self._forms[key]  # type: ignore[no-any-return]
+
+    def _choose(self, weight: PackedWeight, fused: bool, gathered: bool) -> Stored:
+        widened = self._widens_fp8 and weight.format.family == "fp8" and not fused
+        if widened and gathered:
+            return _as_mxfp8(_as_matrix(weight))
+        varying_axes = sum(size > 1 for size in weight.scale.shape)
+        is_plain = weight.format.element.bits == 8 and not weight.format.is_blocked and varying_axes <= 1
+        if is_plain and weight.offset is None and (len(weight.shape) == 2 or not widened):
+            return Stored(weight, weight.shape[-1], requantized=widened)
+        stored = _as_matrix(weight)
+        return Stored(stored.weight, stored.columns, None, stored.offset, widened)
+
+    def store_the_rest(self) -> None:
+        """Rewrites each weight that no layer has taken care of."""
+        graph = self._graph
+        graph.remove_unused()
+        for node in graph.calls(DEQUANTIZE):
+            if STORED not in node.meta:
+                stored, fake = self.store(node), fake_of(node)
+                with graph.before(node):
+                    codes = stored.add_codes(graph, fake.dtype)
+                    values = inline(graph, finish_rows, codes, stored.factor, stored.offset, stored.columns)
+                    same_shape = fake_of(values).shape == fake.shape
+                    graph.replace(node, values if same_shape else graph.reshape(values, fake.shape))
+
+
+def with_positive_scales(weight: Any, where: str) -> PackedWeight:
+    """``q * -s`` is ``-q * s``, or ``(-1 - q) * s + s`` where ``-q`` does not fit."""
+    scale, global_scale = weight.scale.float(), weight.global_scale
+    step = scale if global_scale is None else scale * global_scale
+    if not step.isfinite().all() or (weight.offset is not None and not weight.offset.isfinite().all()):
+        raise TrtQuantError("a scale of its weight is not finite", where=where, remedy="Quantize it again.")
+    if (scale > 0).all() and (global_scale is None or global_scale > 0):
+        return weight  # type: ignore[no-any-return]
+    format, offset = weight.format, weight.offset
+    signs = arithmetic.spread(step.sign().to(torch.int16), format, weight.shape)
+    codes = weight.codes() * signs
+    if codes.max() > format.element.high:
+        codes -= (signs < 0).to(codes.dtype)
+        offset = (-step).clamp(min=0) + (0 if offset is None else offset)
+    scale = torch.where(scale == 0, scale.abs().max() if scale.any() else 1.0, scale.abs())
+    if global_scale is not None:
+        global_scale = torch.where(global_scale == 0, 1.0, global_scale.abs())
+    return PackedWeight.from_codes(
+        codes, scale, format, weight.dtype, offset=offset, global_scale=global_scale
+    )
+
+
+def _as_matrix(weight: PackedWeight) -> Stored:
+    """Two dimensions, with whole blocks along each row."""
+    shape, format = weight.shape, weight.format
+    # Trailing dimensions that share one scale make up one row.
+    split = len(shape) - 1
+    while split > 1 and not format.is_microscaled and math.prod(weight.scale.shape[split - 1 :]) == 1:
+        split -= 1
+    rows, columns = math.prod(shape[:split]), math.prod(shape[split:])
+    groups = weight.scale.shape[-1]
+    extent = format.block[-1] if groups > 1 or format.is_microscaled else columns
+    repeats = extent // _INT4_BLOCK if format.element == INT4 and extent % _INT4_BLOCK == 0 else 1
+
+    def for_each_row(part: Tensor) -> Tensor:
+        leading = format.replace(block=(*format.block_of_rank(len(shape))[:split], WHOLE))
+        if weight.scale.shape[:split] != shape[:split]:
+            part = arithmetic.spread(part.reshape(*part.shape[:split], groups), leading, (*shape[:split], 1))
+        return part.reshape(*part.shape[:split], groups).expand(*shape[:split], groups).reshape(rows, groups)
+
+    payload = weight.payload
+    if padding := groups * extent - columns:
+        payload = format.element.pack(F.pad(weight.codes().reshape(rows, columns), (0, padding)))
+    scale, block = for_each_row(weight.scale), (1, extent // repeats)
+    if repeats > 1:
+        scale = scale.repeat_interleave(repeats, 1)
+    elif groups == 1 and not format.is_microscaled:
+        scale, block = (weight.scale, PER_TENSOR) if weight.scale.numel() == 1 else (scale, PER_ROW)
+    matrix = PackedWeight(
+        payload,
+        scale,
+        weight.global_scale,
+        None,
+        (rows, columns + padding),
+        format.replace(block=block),
+        weight.dtype,
+    )
+    return Stored(matrix, columns, offset=None if weight.offset is None else for_each_row(weight.offset))
+
+
+def _as_mxfp8(stored: Stored) -> Stored:
+    """The same FP8 codes with constant MX scales, which the builder does not fold, and the real scales after."""
+    weight = stored.weight
+    rows, columns = weight.shape
+    groups = weight.scale.shape[-1]
+    extent = columns // groups
+    padding = -columns % math.lcm(MXFP8.block[-1], extent if groups > 1 else 1)
+    payload = F.pad(weight.payload.reshape(rows, columns), (0, padding)) if padding else weight.payload
+    shape = rows, columns + padding
+    unit = torch.full(MXFP8.scale_shape(shape), _UNIT_SCALE)
+    factor, offset = (
+        None
+        if part is None
+        else F.pad(part.expand(rows, groups), (0, padding // extent if groups > 1 else 0))
+        for part in (weight.scale.float() / _UNIT_SCALE, stored.offset)
+    )
+    assert weight.format.element == FP8
+    return Stored(
+        PackedWeight(payload, unit, None, None, shape, MXFP8, weight.dtype), stored.columns, factor, offset
+    )

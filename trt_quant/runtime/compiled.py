@@ -1,0 +1,53 @@
+"""What `compile` and `load` return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.report import Report
+from trt_quant.runtime.engine import Engine
+from trt_quant.runtime.program import Program, RunEngine
+from trt_quant.runtime.signature import Signature
+
+
+class CompiledModule(nn.Module):
+    """A model as TensorRT engines. Call it on a GPU, or `simulate` it anywhere."""
+
+    def __init__(self, program: Program, signature: Signature, report: Report) -> None:
+        super().__init__()
+        self._program = program
+        self._signature = signature
+        self.report = report
+        self.eval()
+
+    @property
+    def engines(self) -> list[Engine]:
+        return self._program.engines
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the plans. Inputs are moved to the GPU, and the results stay there."""
+        inputs = self._signature.flatten(args, kwargs)
+        if not torch.cuda.is_available():
+            raise TrtQuantError(
+                "running an engine needs an NVIDIA GPU, and there is none",
+                remedy="Call simulate() with the same arguments to evaluate its network on the CPU.",
+            )
+        on_gpu = (value.device for value in inputs if isinstance(value, Tensor) and value.is_cuda)
+        return self._run(inputs, Engine._run, next(on_gpu, torch.device("cuda", torch.cuda.current_device())))
+
+    def simulate(self, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate the networks that the plans were built from, layer by layer on the CPU."""
+        return self._run(self._signature.flatten(args, kwargs), Engine._simulate, torch.device("cpu"))
+
+    def _run(self, inputs: Sequence[Any], run_engine: RunEngine, device: torch.device) -> Any:
+        moved = (value.detach().to(device) if isinstance(value, Tensor) else value for value in inputs)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return self._signature.unflatten(self._program.run(run_engine, device, *moved))
+
+    def extra_repr(self) -> str:
+        return f"engines={len(self.engines)}, targets={self.report.targets}"

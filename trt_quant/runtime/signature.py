@@ -1,0 +1,121 @@
+"""A compiled model's inputs and outputs: their structure, types and shape ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from trt_quant.errors import TrtQuantError
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor's type and shapes.
+
+    Attributes:
+        symbols: For each dimension that varies, its size as an expression such as ``s0`` or ``2*s0``.
+            Dimensions with the same expression are equal.
+    """
+
+    name: str
+    dtype: torch.dtype
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int, ...]
+    symbols: tuple[str | None, ...]
+
+    def describe_shape(self) -> str:
+        ranges = zip(self.min_shape, self.max_shape, strict=True)
+        return "[" + ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in ranges) + "]"
+
+    def check(self, value: object, sizes: dict[str, tuple[int, str]]) -> None:
+        """`sizes` collects the size of each symbol, and the input that set it."""
+        where = f"input {self.name!r}"
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise TrtQuantError(f"got {type(value).__name__}", where=where, remedy="Pass a dense tensor.")
+        if value.dtype != self.dtype:
+            raise TrtQuantError(
+                f"got {value.dtype}, but the engine was compiled for {self.dtype}",
+                where=where,
+                remedy=f"Pass it with .to({self.dtype}).",
+            )
+        if value.dim() != len(self.min_shape) or not all(
+            low <= size <= high
+            for low, size, high in zip(self.min_shape, value.shape, self.max_shape, strict=True)
+        ):
+            raise TrtQuantError(
+                f"shape {list(value.shape)} is outside the compiled range {self.describe_shape()}",
+                where=where,
+                remedy="Compile with a range that includes it, through `dynamic_shapes` or trt_quant.Input.",
+            )
+        for axis, (symbol, size) in enumerate(zip(self.symbols, value.shape, strict=True)):
+            expected, origin = sizes.setdefault(symbol, (size, self.name)) if symbol else (size, "")
+            if size != expected:
+                raise TrtQuantError(
+                    f"dimension {axis} is {size}, but the model ties it to one of {origin!r} that is {expected}",
+                    where=where,
+                    remedy="Give both the same size.",
+                )
+
+
+@dataclass(frozen=True)
+class FixedValue:
+    """An argument that is no tensor. Its value is part of the engine."""
+
+    name: str
+    value: Any
+
+    def check(self, value: object, sizes: object) -> None:
+        if isinstance(value, Tensor) or value != self.value:
+            raise TrtQuantError(
+                f"the engine was compiled for the value {self.value!r}",
+                where=f"input {self.name!r}",
+                remedy="Pass that value, or compile again with the new one.",
+            )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Turns a call into a flat list of values, and flat results into the model's output structure.
+
+    Attributes:
+        positional: The names that positional arguments take, in order.
+        arguments: The structure of each argument that the model was compiled with.
+        inputs: The leaves of those arguments, in order.
+    """
+
+    positional: tuple[str, ...]
+    arguments: Mapping[str, pytree.TreeSpec]
+    inputs: tuple[TensorSpec | FixedValue, ...]
+    output_structure: pytree.TreeSpec
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = {**dict(zip(self.positional, args, strict=False)), **kwargs}
+        if len(given) != len(args) + len(kwargs) or given.keys() != self.arguments.keys():
+            got = f"{len(args)} positional" + "".join(f", {name}=" for name in kwargs)
+            raise TrtQuantError(
+                f"the engine takes the arguments ({', '.join(self.arguments)}), but got ({got})",
+                remedy="Pass the arguments that it was compiled with.",
+            )
+        values = []
+        for name, structure in self.arguments.items():
+            try:
+                values += structure.flatten_up_to(given[name])
+            except ValueError as error:
+                raise TrtQuantError(
+                    f"its structure differs from the example's ({error})",
+                    where=f"input {name!r}",
+                    remedy="Nest it as the example was nested.",
+                ) from None
+        sizes: dict[str, tuple[int, str]] = {}
+        for spec, value in zip(self.inputs, values, strict=True):
+            spec.check(value, sizes)
+        return values
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        return pytree.tree_unflatten(outputs, self.output_structure)

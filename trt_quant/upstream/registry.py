@@ -1,0 +1,58 @@
+"""Torch-TensorRT's converters and decompositions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import fx
+from torch_tensorrt.dynamo.conversion import _ConverterRegistry as upstream
+from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor as as_network_tensor
+from torch_tensorrt.dynamo.lowering import get_decompositions
+
+__all__ = ["as_network_tensor", "converter", "decompositions", "find_converter", "is_excluded"]
+
+Converter = TypeVar("Converter", bound=Callable[..., Any])
+
+
+def converter(
+    target: Any, when: Callable[[fx.Node], bool] = lambda node: True
+) -> Callable[[Converter], Converter]:
+    """Register a converter in Torch-TensorRT's registry, above the stock ones."""
+    return upstream.dynamo_tensorrt_converter(  # type: ignore[no-any-return]
+        target,
+        priority=upstream.ConverterPriority.HIGH,
+        supports_dynamic_shapes=True,
+        capability_validator=lambda node, settings=None: when(node),
+    )
+
+
+def find_converter(node: fx.Node, settings: Any) -> Any | None:
+    """The registry's entry for the node.
+
+    The registry's own lookup checks every entry on each call, and takes its settings from a global.
+    """
+    for entry in upstream.DYNAMO_ATEN_CONVERTERS.get(node.target, ()):
+        if entry.capability_validator(node, settings) and (
+            entry.supports_dynamic_shapes
+            or settings.assume_dynamic_shape_support
+            or not upstream.node_has_dynamic_shapes(node)
+        ):
+            return entry
+    return None
+
+
+def is_excluded(node: fx.Node, settings: Any) -> bool:
+    """Whether ``torch_executed_ops`` names the node's operator."""
+    excluded = settings.torch_executed_ops
+    return bool(excluded) and (
+        node.target in excluded or upstream.ConverterRegistry.qualified_name_or_str(node.target) in excluded
+    )
+
+
+@functools.cache
+def decompositions(
+    experimental: bool = False, attention: bool = False, fp32_accumulation: bool = False
+) -> Mapping[Any, Callable[..., Any]]:
+    return get_decompositions(experimental, attention, False, fp32_accumulation)  # type: ignore[no-any-return]

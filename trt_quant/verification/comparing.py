@@ -1,0 +1,130 @@
+"""Compares the network with the model at each checkpoint, and then goes on from the model's value.
+
+Whole-model error can't judge quantized activations: one value that rounds the other way changes all that
+follows. Restarting from the model's values keeps each difference in the layer that made it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.exporting.examples import as_arguments
+from trt_quant.quiet import quiet
+from trt_quant.runtime.checkpoint import Checkpoint
+from trt_quant.runtime.compiled import CompiledModule
+from trt_quant.runtime.engine import Engine
+from trt_quant.simulator import Simulation
+from trt_quant.verification.recording import record
+from trt_quant.verification.result import LayerCheck, Verification
+
+_LAYER_KINDS = ("matmul", "convolution", "attention")
+_REQUIRED_DB = {torch.float32: 70.0, torch.float16: 55.0, torch.bfloat16: 40.0}
+_LIMIT_DB = 200.0
+_TIE_MARGIN_DB = 6.0
+
+
+def verify(
+    model: nn.Module | ExportedProgram,
+    compiled: CompiledModule,
+    inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+) -> Verification:
+    """Check on the CPU that the compiled networks compute what the model computes on these inputs."""
+    if not isinstance(compiled, CompiledModule):
+        raise TrtQuantError(
+            f"`compiled` is a {type(compiled).__name__}", remedy="Call verify(model, compiled, inputs)."
+        )
+    args, kwargs = as_arguments(inputs, kwarg_inputs)
+    flat_inputs = compiled._signature.flatten(args, kwargs)
+    wanted = {checkpoint for engine in compiled.engines for checkpoint in engine._checkpoints}
+    with quiet():
+        expected, values = record(model, args, kwargs, wanted)
+    exact = _Run(compiled, flat_inputs, expected, values, tie_bias=0)
+    checks = exact.checks()
+    if not all(check.passed for check in checks):
+        # A library that multiplies by a reciprocal rounds some exact ties the other way, as a GPU may.
+        checks = exact.checks([_Run(compiled, flat_inputs, expected, values, bias) for bias in (1, -1)])
+    return Verification(
+        [check for check in checks if check.kind in _LAYER_KINDS],
+        [check for check in checks if check.kind not in _LAYER_KINDS],
+    )
+
+
+class _Run:
+    """One pass through the program. `pairs` has each check's name, kind, model value and network value."""
+
+    def __init__(
+        self,
+        compiled: CompiledModule,
+        inputs: Sequence[Any],
+        expected: Any,
+        values: Mapping[Checkpoint, Tensor],
+        tie_bias: int,
+    ) -> None:
+        self.pairs: list[tuple[str, str, Any, Any]] = []
+        self._values, self._tie_bias = values, tie_bias
+        self._types = {spec.dtype for engine in compiled.engines for spec in engine.inputs}
+        ours, _ = pytree.tree_flatten_with_path(compiled._run(inputs, self._run_engine, torch.device("cpu")))
+        theirs = pytree.tree_leaves(expected)
+        if len(ours) != len(theirs):
+            raise TrtQuantError(
+                f"the model returns {len(theirs)} values, and the engine {len(ours)}",
+                remedy="Pass the model that was compiled.",
+            )
+        for (path, value), wanted in zip(ours, theirs, strict=True):
+            if value is not None or wanted is not None:
+                self.pairs.append((f"output{pytree.keystr(path)}", "output", wanted, value))
+
+    def _run_engine(self, engine: Engine, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        network = engine._kept_network()
+        self._types |= {stated.torch_dtype for stated in network.tensors.values() if "float" in stated.dtype}
+        found = {place: name for place, name in engine._checkpoints.items() if place in self._values}
+        known = engine._bind(inputs)
+        for place, name in found.items():
+            value = self._values[place].to(network.tensors[name].torch_dtype)
+            if network.tensors[name].admits(value):
+                known.setdefault(name, value)
+        simulation = Simulation(network, known, tie_bias=self._tie_bias)
+        self.pairs += [
+            (p.module, p.kind, self._values[p], simulation.compute(name)) for p, name in found.items()
+        ]
+        return [simulation.value(spec.name) for spec in engine.outputs]
+
+    def checks(self, tied: Sequence[_Run] = ()) -> list[LayerCheck]:
+        floor = min(
+            (_REQUIRED_DB[dtype] for dtype in self._types if dtype in _REQUIRED_DB), default=_LIMIT_DB
+        )
+        checks = []
+        for index, (name, kind, expected, actual) in enumerate(self.pairs):
+            from_ties = [sqnr_db(actual, run.pairs[index][3]) - _TIE_MARGIN_DB for run in tied]
+            checks.append(
+                LayerCheck(name, kind, sqnr_db(expected, actual), max(min([floor, *from_ties]), 0.0))
+            )
+        return checks
+
+
+def sqnr_db(expected: Any, actual: Any) -> float:
+    """Signal to noise. Values that are not finite must match, and a mismatch is the worst figure."""
+    if expected is None or actual is None:
+        return -_LIMIT_DB
+    expected, actual = (torch.as_tensor(value).detach().cpu() for value in (expected, actual))
+    if expected.shape != actual.shape:
+        return -_LIMIT_DB
+    expected, actual = (torch.view_as_real(v) if v.is_complex() else v.double() for v in (expected, actual))
+    finite = expected.isfinite() & actual.isfinite()
+    if not (finite | (expected == actual) | (expected.isnan() & actual.isnan())).all():
+        return -_LIMIT_DB
+    signal, noise = (
+        float(value.where(finite, 0.0).square().sum()) for value in (expected, expected - actual)
+    )
+    if noise == 0 or signal == 0:
+        return _LIMIT_DB if noise == 0 else -_LIMIT_DB
+    return max(min(10 * math.log10(signal / noise), _LIMIT_DB), -_LIMIT_DB)

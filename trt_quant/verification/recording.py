@@ -1,0 +1,108 @@
+"""Runs the user's own model, and keeps its value at each checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _pytree as pytree
+
+from trt_quant.detection import sources_of
+from trt_quant.detection.source import Source
+from trt_quant.exporting.borrowing import borrowed
+from trt_quant.lowering.graph import clean_path
+from trt_quant.runtime.checkpoint import MODULE_INPUT, Checkpoint, kind_of
+
+
+def record(
+    model: nn.Module | ExportedProgram,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    wanted: Collection[Checkpoint],
+) -> tuple[Any, dict[Checkpoint, Tensor]]:
+    """The model's output, and its values at those of the checkpoints that it has, on the CPU."""
+    recorder = _Recorder(sources_of(model), wanted)
+    module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
+    with borrowed(module) as module, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        device = next((tensor.device for tensor in module.parameters()), torch.device("cpu"))
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda t: t.to(device, copy=True), (tuple(args), dict(kwargs))
+        )
+        for path, part in module.named_modules():
+            part.register_forward_pre_hook(functools.partial(recorder.enter, clean_path(path)), prepend=True)
+            part.register_forward_hook(recorder.leave, always_call=True)
+        with recorder:
+            if isinstance(module, fx.GraphModule):
+                output = _PathTracker(module, recorder).run(*_bound(module, args, kwargs))
+            else:
+                output = module(*args, **kwargs)
+    return output, recorder.values
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, sources: Sequence[Source], wanted: Collection[Checkpoint]) -> None:
+        super().__init__()
+        self.values: dict[Checkpoint, Tensor] = {}
+        self.paths = [""]
+        self._sources = sources
+        self._wanted = wanted
+        self._seen: Counter[tuple[str, str]] = Counter()
+
+    def enter(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self.paths.append(path)
+        self.keep(MODULE_INPUT, args[0] if args else None)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.paths.pop()
+
+    def keep(self, kind: str, value: Any) -> None:
+        place = self.paths[-1], kind
+        checkpoint = Checkpoint(*place, self._seen[place])
+        self._seen[place] += 1
+        if checkpoint in self._wanted and isinstance(value, Tensor):
+            # A copy, because the model may go on to change it in place.
+            self.values[checkpoint] = value.detach().to("cpu", copy=True)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, kind = kwargs or {}, kind_of(function)
+        if function is torch.nn.functional.multi_head_attention_forward:
+            with self:
+                return redispatch_function(function, types, args, kwargs)
+        if kind == "quantizer":
+            self.keep(kind, args[0])
+        results = (source.run_for_verification(function, args, kwargs) for source in self._sources)
+        result = next((result for result in results if result is not NotImplemented), NotImplemented)
+        if result is NotImplemented:
+            result = function(*args, **kwargs)
+        if kind not in (None, "quantizer"):
+            self.keep(kind, result)  # type: ignore[arg-type]
+        return result
+
+
+class _PathTracker(fx.Interpreter):
+    """An exported graph has no modules left, but each node remembers the one that it came from."""
+
+    def __init__(self, module: fx.GraphModule, recorder: _Recorder) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._recorder = recorder
+
+    def run_node(self, node: fx.Node) -> Any:
+        stack = node.meta.get("nn_module_stack")
+        with contextlib.ExitStack() as leaving:
+            self._recorder.paths.append(clean_path(next(reversed(stack.values()))[0]) if stack else "")
+            leaving.callback(self._recorder.paths.pop)
+            return super().run_node(node)
+
+
+def _bound(module: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    names = list(inspect.signature(module.forward).parameters)
+    return [*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs)]

@@ -1,0 +1,83 @@
+"""What `verify` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Group
+from rich.text import Text
+
+from trt_quant.report.text import as_plain_text, table
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    """One comparison of the network with the model, both having had the same input.
+
+    Attributes:
+        name: The module's path, or the output's name.
+        kind: "matmul", "convolution", "attention" or "embedding" for a layer's result, "input" or
+            "quantizer" for what reaches a quantizer, and "output".
+        sqnr_db: The ratio of the model's value to the difference, capped at 200 dB.
+        required_db: What rounding alone explains.
+    """
+
+    name: str
+    kind: str
+    sqnr_db: float
+    required_db: float
+
+    @property
+    def passed(self) -> bool:
+        return self.sqnr_db >= self.required_db
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """`layers` has the convolutions and matmuls, and `others` the values between them and the outputs."""
+
+    layers: list[LayerCheck]
+    others: list[LayerCheck]
+
+    @property
+    def failures(self) -> list[LayerCheck]:
+        return [check for check in (*self.layers, *self.others) if not check.passed]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = {"layers": self.layers, "others": self.others}
+        return {"passed": self.passed} | {
+            name: [{**dataclasses.asdict(check), "passed": check.passed} for check in checks]
+            for name, checks in groups.items()
+        }
+
+    def __rich__(self) -> Group:
+        shown = [
+            *self.layers,
+            *(check for check in self.others if check.kind == "output" or not check.passed),
+        ]
+        rows = [
+            (
+                check.name or "(model)",
+                check.kind,
+                f"{check.sqnr_db:.1f} dB",
+                f"{check.required_db:.1f} dB",
+                Text("ok", "green") if check.passed else Text("FAILED", "red"),
+            )
+            for check in shown
+        ]
+        names = ", ".join(dict.fromkeys(check.name or "(model)" for check in self.failures))
+        count = len(self.layers) + len(self.others)
+        verdict = f"Verification failed at {names}" if names else f"Verification passed: {count} values agree"
+        return Group(table(("Layer", "Kind", "Agreement", "Required", ""), rows), Text(verdict))
+
+    def __repr__(self) -> str:
+        return as_plain_text(self)
