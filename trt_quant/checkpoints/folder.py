@@ -104,4 +104,6 @@ def _download(hub_id: str, revision: str | None) -> Path:
 
 
 def first_line(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"{error} is unknown or missing"
     return " ".join(str(error).strip().split("\n\n")[0].split())[:300] or type(error).__name__

@@ -5,6 +5,7 @@ Every use of transformers' private names is here or in `names`.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import re
 from collections.abc import Iterable
@@ -29,7 +30,6 @@ _NO_REMOTE_CODE = "Only transformers' own models can be loaded, never a checkpoi
 
 def build(config: Settings, shards: Shards, dtype: torch.dtype | None) -> Any:
     import transformers
-    from transformers.initialization import meta_device_safe_creation_ops
 
     model_type = config.get("model_type", str)
     if model_type not in transformers.CONFIG_MAPPING:
@@ -40,8 +40,10 @@ def build(config: Settings, shards: Shards, dtype: torch.dtype | None) -> Any:
     dtype = dtype or _own_dtype(config, shards)
     try:
         parsed = config_class.from_dict(config_class._decode_special_floats(_cleaned(config.values)))
-        parsed.name_or_path = str(config.file.parent)
-        with torch.device("meta"), meta_device_safe_creation_ops():
+        parsed.name_or_path, parsed.dtype = str(config.file.parent), dtype
+        with contextlib.ExitStack() as on_meta_device:
+            for context in model_class.get_init_context(dtype, False, False, False):
+                on_meta_device.enter_context(context)
             model = model_class._from_config(parsed, dtype=dtype)
     except Exception as error:  # A model's constructor may raise anything for a bad value.
         cause = f"transformers can't build {model_class.__name__} from it ({first_line(error)})"
