@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trt_quant.detection import detect
     from trt_quant.inputs import Input
     from trt_quant.runtime.compiled import CompiledModule
+    from trt_quant.saving.reading import load
     from trt_quant.verification import verify
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "compile",
     "detect",
     "from_pretrained",
+    "load",
     "verify",
 ]
 
@@ -33,6 +35,7 @@ _HOMES = {
     "Input": "inputs",
     "detect": "detection",
     "from_pretrained": "checkpoints",
+    "load": "saving.reading",
     "verify": "verification",
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ class CompiledModule(nn.Module):
         self._program = program
         self._signature = signature
         self.report = report
+        # Named blobs that travel in the file, such as a tokenizer's.
+        self._attachments: dict[str, bytes] = {}
+        # After `load`, the versions that compiled the model.
+        self._libraries: dict[str, str] | None = None
         self.eval()
 
     @property
@@ -43,6 +48,16 @@ class CompiledModule(nn.Module):
     def simulate(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate the networks that the plans were built from, layer by layer on the CPU."""
         return self._run(self._signature.flatten(args, kwargs), Engine._simulate, torch.device("cpu"))
+
+    def save(self, path: str | os.PathLike[str], simulator: bool = False) -> None:
+        """Write one file for `trt_quant.load`. An earlier file is replaced whole, or not at all.
+
+        Args:
+            simulator: Also keep the networks and their weights, so that `simulate` works after loading.
+        """
+        from trt_quant.saving.writing import save
+
+        save(self, path, simulator)
 
     def _run(self, inputs: Sequence[Any], run_engine: RunEngine, device: torch.device) -> Any:
         moved = (value.detach().to(device) if isinstance(value, Tensor) else value for value in inputs)

@@ -32,6 +32,7 @@ class Engine:
     _runtime_settings: Mapping[str, Any] = field(repr=False)
     _network: simulator.Network | None = field(repr=False)
     _checkpoints: Mapping[Checkpoint, str] = field(repr=False)
+    _file_name: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self._runtimes: dict[torch.device, torch.nn.Module] = {}
@@ -58,7 +59,7 @@ class Engine:
         if self._network is None:
             raise TrtQuantError(
                 "it was saved without its network, so it runs only on a GPU",
-                where=self.name,
+                where=self._file_name or self.name,
                 remedy="Save it with simulator=True, or compile it with --simulator.",
             )
         return self._network

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.runtime.structure import leaves_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class TensorSpec:
             expected, origin = sizes.setdefault(symbol, (size, self.name)) if symbol else (size, "")
             if size != expected:
                 raise TrtQuantError(
-                    f"dimension {axis} is {size}, but the model ties it to one of {origin!r} that is {expected}",
+                    f"dimension {axis} is {size}, but the model ties it to {origin!r}, which has {expected}",
                     where=where,
                     remedy="Give both the same size.",
                 )
@@ -102,10 +103,10 @@ class Signature:
                 f"the engine takes the arguments ({', '.join(self.arguments)}), but got ({got})",
                 remedy="Pass the arguments that it was compiled with.",
             )
-        values = []
+        values: list[Any] = []
         for name, structure in self.arguments.items():
             try:
-                values += structure.flatten_up_to(given[name])
+                values += leaves_of(given[name], structure)
             except ValueError as error:
                 raise TrtQuantError(
                     f"its structure differs from the example's ({error})",

@@ -1,0 +1,100 @@
+"""What a file says about itself, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trt_quant.report import Report
+from trt_quant.saving.archive import ArchiveReader
+from trt_quant.targets import Toolchain
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """A `TensorSpec` whose type is a name, such as "float16"."""
+
+    name: str
+    dtype: str
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int, ...]
+    symbols: tuple[str | None, ...]
+
+    @classmethod
+    def decode(cls, data: Mapping[str, Any]) -> TensorEntry:
+        least, usual, most = (tuple(map(int, data[f"{which}_shape"])) for which in ("min", "opt", "max"))
+        symbols = tuple(None if symbol is None else str(symbol) for symbol in data["symbols"])
+        if not len(least) == len(usual) == len(most) == len(symbols):
+            raise ValueError(f"the shapes of {data['name']} differ in rank")
+        return cls(str(data["name"]), str(data["dtype"]), least, usual, most, symbols)
+
+    def describe_shape(self) -> str:
+        ranges = zip(self.min_shape, self.max_shape, strict=True)
+        return "[" + ", ".join(str(low) if low == high else f"{low}..{high}" for low, high in ranges) + "]"
+
+
+@dataclass(frozen=True)
+class EngineEntry:
+    """`plan` and `network` name parts of the archive."""
+
+    name: str
+    plan: str
+    inputs: tuple[TensorEntry, ...]
+    outputs: tuple[TensorEntry, ...]
+    toolchain: Toolchain
+    network: str | None
+
+    @classmethod
+    def decode(cls, data: Mapping[str, Any]) -> EngineEntry:
+        inputs, outputs = (tuple(map(TensorEntry.decode, data[side])) for side in ("inputs", "outputs"))
+        built_with = data["toolchain"]
+        major, minor = map(int, built_with["version"])
+        toolchain = Toolchain(
+            bool(built_with["rtx"]), (major, minor), tuple(map(int, built_with["architectures"]))
+        )
+        return cls(str(data["engine"]), data["plan"], inputs, outputs, toolchain, data["network"])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Attributes:
+    inputs: The model's tensor inputs.
+    outputs: For each leaf of the model's result, its entry, or None where no engine computes it.
+    torch_operators: The operator of each call that PyTorch runs.
+    """
+
+    version: int
+    libraries: dict[str, str]
+    report: Report
+    inputs: list[TensorEntry]
+    outputs: list[TensorEntry | None]
+    engines: list[EngineEntry]
+    torch_operators: list[str]
+    attachments: list[str]
+
+    @property
+    def can_simulate(self) -> bool:
+        return all(engine.network for engine in self.engines)
+
+    @classmethod
+    def read(cls, archive: ArchiveReader) -> Manifest:
+        data = archive.manifest
+        steps = data["program"]["steps"]
+        engines = [EngineEntry.decode(step) for step in steps if "engine" in step]
+        inputs = [TensorEntry.decode(entry) for entry in data["signature"]["inputs"] if "dtype" in entry]
+        known = {entry.name: entry for engine in engines for entry in (*inputs, *engine.outputs)}
+        results = data["program"]["outputs"]
+        return cls(
+            version=data["version"],
+            libraries={str(name): str(version) for name, version in data["libraries"].items()},
+            report=Report.from_dict(data["report"]),
+            inputs=inputs,
+            outputs=[
+                known.get(item.get("value", "")) if isinstance(item, dict) else None for item in results
+            ],
+            engines=engines,
+            torch_operators=[str(step["operator"]) for step in steps if "engine" not in step],
+            attachments=list(data["attachments"]),
+        )
