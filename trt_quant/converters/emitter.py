@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trt_quant.converters.values import TRT_TYPES, Value
 from trt_quant.formats import FP4, FP8, INT4, INT8, Element, Format, PackedWeight, arithmetic
-from trt_quant.upstream import trt
+from trt_quant.upstream import IS_RTX, trt
 from trt_quant.upstream.recording import add_constant
 
 Scale = Tensor | Value
@@ -34,7 +34,9 @@ def emit_weight(ctx: Any, weight: PackedWeight, *, requantized: bool = False) ->
     format, dtype = weight.format, weight.dtype
     varying = [axis for axis, size in enumerate(weight.scale.shape) if size > 1]
     in_blocks = format.is_blocked or len(varying) > 1
-    if in_blocks and not _holds_scales(dtype, weight):
+    # The builder wants these scales in the result's type. Others are FP32, as a fused kernel wants them.
+    has_own_type = in_blocks or format.element == INT4
+    if has_own_type and not _holds_scales(dtype, weight):
         dtype = torch.float32
     axis = len(weight.shape) - 1 if in_blocks else next(iter(varying), None)
     if format.is_microscaled:
@@ -42,9 +44,12 @@ def emit_weight(ctx: Any, weight: PackedWeight, *, requantized: bool = False) ->
         if format.scale_type == "fp8":
             global_scale = torch.ones(()) if weight.global_scale is None else weight.global_scale
             scale = _dequantize(scale, Value(ctx, global_scale), dtype)
+        elif IS_RTX:
+            # Or the builder widens these one-byte scales to the model's type.
+            scale = scale.of(ctx.net.add_identity(scale.tensor))
     else:
-        # The builder wants block scales in the result's type, and FP32 on both operands of a fused kernel.
-        numbers = weight.scale.to(dtype) if in_blocks else weight.scale.float().reshape(-1 if varying else ())
+        numbers = weight.scale.to(dtype if has_own_type else torch.float32)
+        numbers = numbers if in_blocks else numbers.reshape(-1 if varying else ())
         scale = Value(ctx, numbers)
     if requantized:
         step = numbers.float().reshape(weight.scale.shape)

@@ -14,6 +14,7 @@ from trt_quant.formats.format import ScaleType, block_for_scale
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name, named_arguments
 from trt_quant.lowering.quantizer import add_quantizer, adopt
 from trt_quant.lowering.tracing import inline
+from trt_quant.lowering.weights import pack_with_own_arithmetic
 
 _FLOAT_ELEMENTS = {(8, 4): FP8, (4, 2): FP4}  # By bits and exponent bits.
 _SCALE_TYPES: dict[tuple[int, int], ScaleType] = {(8, 4): "fp8", (9, 8): "e8m0"}
@@ -70,6 +71,12 @@ def _lower_quantize(graph: Graph, node: fx.Node) -> None:
     block = block_for_scale(fake_of(amax).shape, fake_of(node).dim())
     node.args, node.kwargs = tuple(arguments.values()), {}
     adopt(node, format.replace(block=block, runtime=not graph.is_constant(amax)), _scale_of)
+    if all(map(graph.is_constant, node.all_input_nodes)):
+        if arguments["unsigned"] and graph.value(node.args[0]).min() < 0:
+            raise TrtQuantError(
+                "an unsigned quantizer gets negative weights", where=module_name(node), remedy="Make it signed."
+            )
+        pack_with_own_arithmetic(graph, node, node)
 
 
 def _scale_of(amax: torch.Tensor, format: Format) -> torch.Tensor:

@@ -18,7 +18,7 @@ from trt_quant.lowering.folding import fold_constants
 from trt_quant.lowering.graph import Graph, fake_of, module_name, named_arguments
 from trt_quant.lowering.quantizer import add_quantizer
 from trt_quant.lowering.tracing import inline
-from trt_quant.lowering.weights import add_weight
+from trt_quant.lowering.weights import add_weight, pack_with_own_arithmetic
 
 _NAMESPACES = ("quantized_decomposed", "torchao")
 
@@ -122,6 +122,8 @@ def _scale_and_zero_point(node: fx.Node) -> tuple[Any, Any]:
 def _lower_fake_quantize(graph: Graph, node: fx.Node) -> None:
     found = _read_parameters(graph, node, torch.int8)
     rounded = add_quantizer(graph, node.args[0], found.scale, found.zero_point, found.format)
+    if isinstance(fake_of(node), Tensor) and all(map(graph.is_constant, node.all_input_nodes)):
+        rounded = pack_with_own_arithmetic(graph, rounded, node)
     graph.replace(node, rounded if isinstance(fake_of(node), Tensor) else [rounded, None])
 
 

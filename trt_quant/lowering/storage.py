@@ -6,6 +6,7 @@ along the rows of a matrix. Whatever else a weight has is left over for ordinary
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.formats import FP8, INT4, MXFP8, PER_ROW, PER_TENSOR, WHOLE, PackedWeight, arithmetic
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name
+from trt_quant.lowering.quantizer import Quantizer
 from trt_quant.lowering.tracing import inline
 from trt_quant.lowering.weights import add_weight, read_weight
 from trt_quant.targets import Toolchain
@@ -38,6 +40,7 @@ class Stored:
     """The original weight is ``weight * factor + offset``, cut to `columns` and reshaped.
 
     `factor` and `offset` hold one value for each row and each of the equal groups that make up a row.
+    If `transposed`, `weight` alone has its rows as columns.
     """
 
     weight: PackedWeight
@@ -45,10 +48,11 @@ class Stored:
     factor: Tensor | None = None
     offset: Tensor | None = None
     requantized: bool = False
+    transposed: bool = False
 
     @property
     def padding(self) -> int:
-        return self.weight.shape[-1] - self.columns
+        return self.weight.shape[0 if self.transposed else -1] - self.columns
 
     def add_codes(self, graph: Graph, dtype: torch.dtype) -> fx.Node:
         node = add_weight(graph, self.weight, dtype)
@@ -79,11 +83,14 @@ class Storage:
     def __init__(self, graph: Graph, toolchain: Toolchain) -> None:
         self._graph = graph
         self._widens_fp8 = capabilities.widens_lone_fp8(toolchain)
-        self._gathered = {node.args[0] for node in graph.calls(aten.embedding.default)}
+        self._tables = {node.args[0] for node in graph.calls(aten.embedding.default)}
+        linear_layers = graph.calls(aten.linear.default)
+        self._weight_only = {node.args[1] for node in linear_layers if not Quantizer.of(graph, node.args[0])}
         self._forms: dict[object, Any] = {}
 
-    def is_gathered(self, node: fx.Node) -> bool:
-        return node in self._gathered
+    def is_copied_as_right_operand(self, node: fx.Node, stored: Stored) -> bool:
+        """The builder transposes a weight-only matmul's matrix, and then has a second one for the embedding."""
+        return node in self._tables and not stored.transposed and stored.weight.format.element != INT4
 
     def store(self, node: fx.Node, *, fused: bool = False) -> Stored:
         """`fused` says that a native kernel takes it."""
@@ -91,13 +98,29 @@ class Storage:
         if key not in self._forms:
             if node not in self._forms:
                 self._forms[node] = with_positive_scales(read_weight(self._graph, node), module_name(node))
-            self._forms[key] = self._choose(self._forms[node], fused, self.is_gathered(node))
+            self._forms[key] = self._choose(self._forms[node], fused, self._is_tied(node))
         return self._forms[key]  # type: ignore[no-any-return]
 
-    def _choose(self, weight: PackedWeight, fused: bool, gathered: bool) -> Stored:
+    def store_table(self, node: fx.Node) -> Stored:
+        """With one scale for all 8-bit codes the builder picks the rows first, and dequantizes only those."""
+        stored = self.store(node, fused=not self._is_tied(node))
+        weight = stored.weight
+        if weight.format.element.bits != 8 or weight.format.is_microscaled:
+            return stored
+        factor = (weight.scale.t() if stored.transposed else weight.scale).float() / _UNIT_SCALE
+        unit, format = torch.tensor(_UNIT_SCALE), weight.format.replace(block=PER_TENSOR)
+        codes = PackedWeight(weight.payload, unit, None, None, weight.shape, format, weight.dtype)
+        return dataclasses.replace(stored, weight=codes, factor=factor.expand(fake_of(node).shape[0], -1))
+
+    def _is_tied(self, node: fx.Node) -> bool:
+        return node in self._tables and node in self._weight_only
+
+    def _choose(self, weight: PackedWeight, fused: bool, tied: bool) -> Stored:
         widened = self._widens_fp8 and weight.format.family == "fp8" and not fused
-        if widened and gathered:
+        if tied and widened:
             return _as_mxfp8(_as_matrix(weight))
+        if tied and weight.format.element.bits == 8 and not weight.format.is_blocked and weight.scale.shape[1] == 1:
+            return _transposed(_as_matrix(weight))
         varying_axes = sum(size > 1 for size in weight.scale.shape)
         is_plain = weight.format.element.bits == 8 and not weight.format.is_blocked and varying_axes <= 1
         if is_plain and weight.offset is None and (len(weight.shape) == 2 or not widened):
@@ -113,7 +136,12 @@ class Storage:
             if STORED not in node.meta:
                 stored, fake = self.store(node), fake_of(node)
                 with graph.before(node):
-                    codes = stored.add_codes(graph, fake.dtype)
+                    # A weight that is rounded again must be exact before that, so its scales stay in FP32.
+                    is_requantized = any(Quantizer.of(graph, user) for user in node.users)
+                    codes = stored.add_codes(graph, torch.float32 if is_requantized else fake.dtype)
+                    if stored.transposed:
+                        codes = graph.call(aten.permute.default, codes, [1, 0])
+                    codes = graph.cast(codes, fake.dtype)
                     values = inline(graph, finish_rows, codes, stored.factor, stored.offset, stored.columns)
                     same_shape = fake_of(values).shape == fake.shape
                     graph.replace(node, values if same_shape else graph.reshape(values, fake.shape))
@@ -177,6 +205,14 @@ def _as_matrix(weight: PackedWeight) -> Stored:
         weight.dtype,
     )
     return Stored(matrix, columns, offset=None if weight.offset is None else for_each_row(weight.offset))
+
+
+def _transposed(stored: Stored) -> Stored:
+    weight = stored.weight
+    payload = weight.payload.reshape(weight.shape).t()
+    format = weight.format.replace(block=weight.format.block[::-1])
+    transposed = PackedWeight(payload, weight.scale, None, None, payload.shape, format, weight.dtype)
+    return dataclasses.replace(stored, weight=transposed, transposed=True)
 
 
 def _as_mxfp8(stored: Stored) -> Stored:

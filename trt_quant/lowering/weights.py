@@ -14,7 +14,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.formats import WHOLE, Format, PackedWeight, arithmetic
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name
-from trt_quant.lowering.quantizer import Quantizer
+from trt_quant.lowering.quantizer import Quantizer, quantizers
 
 _VIEWS = (
     aten.reshape.default,
@@ -47,30 +47,43 @@ def weight_from_operands(*operands: Any) -> PackedWeight:
 
 def pack_weights(graph: Graph) -> None:
     """A quantizer on a constant becomes a packed weight, with the views that follow it folded in."""
-    for node in graph.calls():
-        quantizer = Quantizer.of(graph, node)
-        if quantizer and all(map(graph.is_constant, node.all_input_nodes)):
-            with graph.before(node):
-                values, scale, zero_point = graph.value(
-                    (quantizer.input, quantizer.scale(), quantizer.zero_point)
-                )
-                if not values.isfinite().all():
-                    raise TrtQuantError(
-                        "the weight holds NaN or infinity",
-                        where=module_name(node),
-                        remedy="Load sound weights.",
-                    )
-                if values.dim() < 2:
-                    rounded = arithmetic.fake_quantize(values, scale, zero_point, quantizer.format)
-                    graph.replace(node, graph.constant(rounded.to(quantizer.dtype)))
-                    continue
-                packed = add_weight(graph, pack(values, scale, zero_point, quantizer.format), quantizer.dtype)
-            graph.replace(node, packed)
-            node = packed
-        if node.target is DEQUANTIZE:
-            _absorb_views(graph, node)
+    for quantizer in quantizers(graph):
+        if all(map(graph.is_constant, quantizer.node.all_input_nodes)):
+            _pack_quantizer(quantizer, graph.value(quantizer.input))
+    for node in graph.calls(DEQUANTIZE):
+        _absorb_views(graph, node)
     _share_equal_weights(graph)
     graph.remove_unused()
+
+
+def pack_with_own_arithmetic(graph: Graph, node: fx.Node, original: Any) -> fx.Node:
+    """Pack the quantizer at `node` with the codes that the source's operator, `original`, picks.
+
+    Libraries differ at exact ties, which 16-bit weights often hit.
+    """
+    quantizer = Quantizer.of(graph, node)
+    assert quantizer is not None
+    weight, *rest = graph.value(original.args)
+    _check_finite(weight, node)
+    return _pack_quantizer(quantizer, original.target(weight.float(), *rest))
+
+
+def _pack_quantizer(quantizer: Quantizer, values: Tensor) -> fx.Node:
+    graph, format = quantizer.graph, quantizer.format
+    _check_finite(values, quantizer.node)
+    with graph.before(quantizer.node):
+        scale, zero_point = graph.value((quantizer.scale(), quantizer.zero_point))
+        if values.dim() < 2:
+            packed = graph.constant(arithmetic.fake_quantize(values, scale, zero_point, format).to(quantizer.dtype))
+        else:
+            packed = add_weight(graph, pack(values, scale, zero_point, format), quantizer.dtype)
+    graph.replace(quantizer.node, packed)
+    return packed
+
+
+def _check_finite(weight: Tensor, node: fx.Node) -> None:
+    if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+        raise TrtQuantError("the weight holds NaN or infinity", where=module_name(node), remedy="Load sound weights.")
 
 
 def pack(values: Tensor, scale: Tensor | None, zero_point: Tensor | None, format: Format) -> PackedWeight:

@@ -33,8 +33,9 @@ def arrange_linear(context: Context, node: fx.Node) -> None:
         rows = Symmetric(_as_rows(graph, context.in_float(activation), stored.padding))
     dtype = fake_of(rows.values).dtype
     matrix = stored.add_symmetric_part(graph, dtype)
-    if verdict[0] != "native" and context.storage.is_gathered(weight_node):
-        # As a right operand the builder would keep a transposed copy of a weight that is tied to an embedding.
+    if stored.transposed:
+        result = layer = graph.call(aten.mm.default, rows.values, matrix)
+    elif verdict[0] != "native" and context.storage.is_copied_as_right_operand(weight_node, stored):
         layer = graph.call(aten.linear.default, matrix, rows.values)
         result = graph.call(aten.permute.default, layer, [1, 0])
     else:
