@@ -11,6 +11,7 @@ from trt_quant.quiet import quiet as _quiet
 
 if TYPE_CHECKING:
     from trt_quant.checkpoints import from_pretrained
+    from trt_quant.choosing import autoquant
     from trt_quant.detection import detect
     from trt_quant.inputs import Input
     from trt_quant.runtime.compiled import CompiledModule
@@ -22,6 +23,7 @@ __all__ = [
     "Input",
     "TrtQuantError",
     "TrtQuantWarning",
+    "autoquant",
     "compile",
     "detect",
     "from_pretrained",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "CompiledModule": "runtime.compiled",
     "Input": "inputs",
+    "autoquant": "choosing",
     "detect": "detection",
     "from_pretrained": "checkpoints",
     "load": "saving.reading",
