@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trt_quant.choosing import autoquant
     from trt_quant.detection import detect
     from trt_quant.inputs import Input
+    from trt_quant.quantizer import TensorRTQuantizer
     from trt_quant.runtime.compiled import CompiledModule
     from trt_quant.saving.reading import load
     from trt_quant.verification import verify
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CompiledModule",
     "Input",
+    "TensorRTQuantizer",
     "TrtQuantError",
     "TrtQuantWarning",
     "autoquant",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "CompiledModule": "runtime.compiled",
     "Input": "inputs",
+    "TensorRTQuantizer": "quantizer",
     "autoquant": "choosing",
     "detect": "detection",
     "from_pretrained": "checkpoints",

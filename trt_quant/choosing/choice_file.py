@@ -53,7 +53,7 @@ def _formats_in(content: bytes) -> dict[str, Any]:
         )
     if not isinstance(data.get("formats"), dict):
         raise TrtQuantError("'formats' must be an object with a format for each weight")
-    return data["formats"]  # type: ignore[no-any-return]
+    return data["formats"]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -43,6 +43,12 @@ class PT2E(Source):
                     remedy="Quantize the float model with torchao.quantization.quantize_(), or with "
                     "prepare_pt2e(), trt_quant.TensorRTQuantizer and convert_pt2e().",
                 )
+            if _derives_from(module, "FakeQuantizeBase") and hasattr(module, "convert"):
+                raise TrtQuantError(
+                    "the graph is still prepared for training",
+                    where=path,
+                    remedy="Call convert_pt2e() first.",
+                )
             if not _derives_from(module, "FakeQuantizeBase") or module.observer_enabled[0]:
                 raise TrtQuantError(
                     "the observer is still calibrating",

@@ -14,7 +14,7 @@ _KINDS = {
     "embedding": "embedding",
     **dict.fromkeys(("quantize_per_tensor", "quantize_per_channel", "quantize_per_token"), "quantizer"),
     **dict.fromkeys(("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"), "quantizer"),
-    "quantize_affine": "quantizer",
+    **dict.fromkeys(("quantize_affine", "quantize_affine_float8_non_decomposed"), "quantizer"),
 }
 
 
