@@ -97,6 +97,8 @@ def block_quantize_on_cpu(
     else:
         # MXFP4QTensor rounds ties down. The operator rounds them to even, as NVFP4QTensor does.
         exponents = qtensor.MXFP4QTensor.quantize(rows, block_size)[1].float() - 127
-        packed, scale, double_scale = qtensor.NVFP4QTensor.quantize(rows, block_size, exponents.exp2(), torch.ones(()))
+        packed, scale, double_scale = qtensor.NVFP4QTensor.quantize(
+            rows, block_size, exponents.exp2(), torch.ones(())
+        )
     rounded = packed.dequantize(scale=scale, double_scale=double_scale, block_sizes={-1: block_size})
     return join_last_dimension(rounded.reshape(blocks.shape), values.shape[-1]).to(values.dtype)

@@ -74,7 +74,9 @@ def _lower_quantize(graph: Graph, node: fx.Node) -> None:
     if all(map(graph.is_constant, node.all_input_nodes)):
         if arguments["unsigned"] and graph.value(node.args[0]).min() < 0:
             raise TrtQuantError(
-                "an unsigned quantizer gets negative weights", where=module_name(node), remedy="Make it signed."
+                "an unsigned quantizer gets negative weights",
+                where=module_name(node),
+                remedy="Make it signed.",
             )
         pack_with_own_arithmetic(graph, node, node)
 

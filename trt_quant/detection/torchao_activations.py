@@ -67,7 +67,9 @@ def intx(scheme: str | None, dtype: torch.dtype) -> InputQuantizer | None:
         return None
     if scheme.upper() != "INT8_ASYM_PER_TOKEN":
         raise TrtQuantError(f"activations in {scheme} can't be read", remedy="Use int8_asym_per_token.")
-    rule = RuntimeScale(smallest=torch.finfo(dtype).smallest_normal, in_input_type=True)
+    rule = RuntimeScale(
+        smallest=torch.finfo(dtype).smallest_normal, in_input_type=True, multiplies_in_input_type=True
+    )
     return InputQuantizer(Format(INT8, PER_ROW, asymmetric=True, runtime=True), rule=rule)
 
 

@@ -23,12 +23,15 @@ class RuntimeScale:
         smallest: A lower bound for the scale.
         amax_bounds: Bounds for the largest magnitude.
         in_input_type: Whether the scale is computed in the activation's own type, not in FP32.
+        multiplies_in_input_type: Whether the activation is multiplied by the scale's reciprocal in that type
+            too. In 16 bits this picks other codes than a division in FP32 does.
     """
 
     divisor: float | None = None
     smallest: float = 0.0
     amax_bounds: tuple[float | None, float | None] = (None, None)
     in_input_type: bool = False
+    multiplies_in_input_type: bool = False
 
     def choose(self, values: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
         """The scale and the zero point, broadcastable against `values`."""
@@ -91,6 +94,10 @@ class InputQuantizer(ExactBuffers):
         if not format.runtime:
             return FAKE_QUANTIZE(values, self.scale, self.zero_point, format.encode())
         rule = self.rule or RuntimeScale()
+        if rule.multiplies_in_input_type and values.dtype != torch.float32:
+            scale, zero_point = rule.choose(values, format)
+            on_grid = (values * (1 / scale.to(values.dtype))).round().float() * scale
+            return FAKE_QUANTIZE(on_grid, scale, zero_point, format.encode(), values.dtype)
         if not format.is_blocked:
             return FAKE_QUANTIZE(values, *rule.choose(values, format), format.encode())
         blocks = arithmetic.split_last_dimension(values, format.block[-1])

@@ -18,7 +18,11 @@ def mark_checkpoints(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> N
         if kind := kind_of(node.target):
             place = module_path(node), kind
             marked = node.args[0] if kind == "quantizer" else node
-            _mark(marked, Checkpoint(*place, seen[place]))  # type: ignore[arg-type]
+            # torchao rounds such a result inside the call, where the unrounded one never shows.
+            if not any(
+                "InputQuantizer" in _innermost_class(user) and _is_output(user) for user in node.users
+            ):
+                _mark(marked, Checkpoint(*place, seen[place]))  # type: ignore[arg-type]
             seen[place] += 1
     _mark_module_inputs(graph, is_quantizer)
 
@@ -52,7 +56,12 @@ def _mark_module_inputs(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -
 
 
 def _innermost_class(node: fx.Node) -> str:
-    return str(next(reversed(node.meta["nn_module_stack"].values()))[1])
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[1]) if stack else ""
+
+
+def _is_output(node: fx.Node) -> bool:
+    return module_path(node).endswith("output_quantizer")
 
 
 def _mark(node: fx.Node, checkpoint: Checkpoint) -> None:

@@ -6,17 +6,17 @@ It works node by node, where ``ExportedProgram.run_decompositions`` would trace 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decomposition_table as all_decompositions
+from torch._export.utils import _is_cia_op, _is_preservable_cia_op
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from trt_quant.lowering.graph import Graph, aten, fake_of, named_arguments
+from trt_quant.lowering.graph import Graph, aten, fake_of
 from trt_quant.lowering.support import why_not_convertible
 from trt_quant.lowering.tracing import splice, trace
 from trt_quant.upstream import registry
@@ -37,7 +37,7 @@ def decompose(graph: Graph, settings: Any) -> None:
     )
     simplify(graph)
     for node in graph.calls():
-        if node.target is not aten.reshape.default and node.target in table:
+        if node.target is not aten.reshape.default and (node.target in table or _is_never_kept(node.target)):
             _expand(graph, node, table, settings)
     simplify(graph)
 
@@ -45,33 +45,34 @@ def decompose(graph: Graph, settings: Any) -> None:
 def decompose_unsupported(graph: Graph, settings: Any) -> None:
     """Try torch's other decompositions on what would otherwise break the graph."""
     for node in graph.calls():
-        if node.target in _every_decomposition() and why_not_convertible(node, settings):
+        is_decomposable = node.target in _every_decomposition() or _is_composite(node.target)
+        if is_decomposable and why_not_convertible(node, settings):
             _expand(graph, node, _every_decomposition(), settings, only_if_convertible=True)
     simplify(graph)
 
 
 def simplify(graph: Graph) -> None:
-    """Drop what only matters to strides and autograd, and spell each reshape and max pooling one way."""
+    """Drop what only matters to strides and autograd, and spell each reshape one way."""
     for node in graph.calls():
         if node.target in _IDENTITIES or _is_cast_to_own_type(node):
             graph.replace(node, node.args[0])
         elif node.target in _RESHAPES:
             node.target = aten.reshape.default
-        elif str(node.target).endswith("d_with_indices.default") and "adaptive" not in str(node.target):
-            _drop_pooling_indices(graph, node)
     graph.remove_unused()
+
+
+def _is_composite(target: Any) -> bool:
+    """Tracing such an operator gives the operators that it is made of."""
+    return isinstance(target, torch._ops.OpOverload) and _is_cia_op(target)
+
+
+def _is_never_kept(target: Any) -> bool:
+    """Composites that may alias, such as ``to``, are in no table, because export always decomposes them."""
+    return _is_composite(target) and not _is_preservable_cia_op(target)
 
 
 def _is_cast_to_own_type(node: fx.Node) -> bool:
     return node.target is aten._to_copy.default and fake_of(node).dtype == fake_of(node.args[0]).dtype
-
-
-def _drop_pooling_indices(graph: Graph, node: fx.Node) -> None:
-    if all(user.target is operator.getitem and (user.args[1] == 0 or not user.users) for user in node.users):
-        pool = getattr(aten, str(node.target).split(".")[1].removesuffix("_with_indices")).default
-        with graph.before(node):
-            values = graph.add(pool, named_arguments(node).values(), {}, fake_of(node)[0])
-        graph.replace(node, [values, values])
 
 
 def _expand(
@@ -85,7 +86,11 @@ def _expand(
     inner = registry.decompositions() if only_if_convertible else table
     try:
         traced, inputs = trace(
-            graph, _decomposition(node.target, table[node.target]), node.args, node.kwargs, inner
+            graph,
+            _decomposition(node.target, table.get(node.target, node.target)),
+            node.args,
+            node.kwargs,
+            inner,
         )
     except Exception:
         # Whatever can't be decomposed still runs, in PyTorch, and the report says so.

@@ -15,6 +15,7 @@ from trt_quant.lowering.hardware import settle_targets
 from trt_quant.lowering.importing import import_program
 from trt_quant.lowering.layers import arrange_layers
 from trt_quant.lowering.microscaling import shape_microscaled_activations
+from trt_quant.lowering.pooling import rewrite_pooling
 from trt_quant.lowering.weights import pack_weights
 from trt_quant.targets import Toolchain
 
@@ -35,6 +36,7 @@ def lower(
     decompose(graph, settings)
     if settings.truncate_double:
         cleanup.truncate_double(graph)
+    rewrite_pooling(graph)
     decompose_unsupported(graph, settings)
     fold_constants(graph)
     pack_weights(graph)

@@ -7,6 +7,7 @@ along the rows of a matrix. Whatever else a weight has is left over for ordinary
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name
 from trt_quant.lowering.quantizer import Quantizer
 from trt_quant.lowering.tracing import inline
-from trt_quant.lowering.weights import add_weight, read_weight
+from trt_quant.lowering.weights import add_weight, read_weight, rearranged
 from trt_quant.targets import Toolchain
 
 REQUANTIZED = "requantized"
@@ -119,11 +120,14 @@ class Storage:
         widened = self._widens_fp8 and weight.format.family == "fp8" and not fused
         if tied and widened:
             return _as_mxfp8(_as_matrix(weight))
-        if tied and weight.format.element.bits == 8 and not weight.format.is_blocked and weight.scale.shape[1] == 1:
+        if (
+            tied
+            and weight.format.element.bits == 8
+            and not weight.format.is_blocked
+            and weight.scale.shape[1] == 1
+        ):
             return _transposed(_as_matrix(weight))
-        varying_axes = sum(size > 1 for size in weight.scale.shape)
-        is_plain = weight.format.element.bits == 8 and not weight.format.is_blocked and varying_axes <= 1
-        if is_plain and weight.offset is None and (len(weight.shape) == 2 or not widened):
+        if _is_plain(weight) and (len(weight.shape) == 2 or not widened):
             return Stored(weight, weight.shape[-1], requantized=widened)
         stored = _as_matrix(weight)
         return Stored(stored.weight, stored.columns, None, stored.offset, widened)
@@ -145,6 +149,33 @@ class Storage:
                     values = inline(graph, finish_rows, codes, stored.factor, stored.offset, stored.columns)
                     same_shape = fake_of(values).shape == fake.shape
                     graph.replace(node, values if same_shape else graph.reshape(values, fake.shape))
+
+
+def put_blocks_last(graph: Graph) -> None:
+    """Blocks must run along rows, so a weight whose blocks run another way is stored with that axis last."""
+    for node in graph.calls(DEQUANTIZE):
+        weight = read_weight(graph, node)
+        assert weight is not None
+        extents = weight.format.block_extents(weight.shape)
+        is_plain = _is_plain(weight) and len(extents) == 2 and bool((weight.scale.float() >= 0).all())
+        if extents[-1] > 1 or weight.scale.shape[-1] == 1 or is_plain:
+            continue
+        axis = extents.index(max(extents))
+        with graph.before(node):
+            if extents[axis] == 1:
+                moved = rearranged(weight, lambda tensor: tensor.reshape(-1, 1))
+                graph.replace(node, graph.reshape(add_weight(graph, moved), weight.shape))  # type: ignore[arg-type]
+            else:
+                moved = rearranged(weight, functools.partial(torch.movedim, source=axis, destination=-1))
+                back = functools.partial(torch.movedim, source=-1, destination=axis)
+                graph.replace(node, inline(graph, back, add_weight(graph, moved)))  # type: ignore[arg-type]
+
+
+def _is_plain(weight: PackedWeight) -> bool:
+    """Whether a dequantize takes it in any shape."""
+    varying_axes = sum(size > 1 for size in weight.scale.shape)
+    format = weight.format
+    return format.element.bits == 8 and not format.is_blocked and varying_axes <= 1 and weight.offset is None
 
 
 def with_positive_scales(weight: Any, where: str) -> PackedWeight:
@@ -193,7 +224,7 @@ def _as_matrix(weight: PackedWeight) -> Stored:
     scale, block = for_each_row(weight.scale), (1, extent // repeats)
     if repeats > 1:
         scale = scale.repeat_interleave(repeats, 1)
-    elif groups == 1 and not format.is_microscaled:
+    elif groups == 1 and not format.is_microscaled and (format.element != INT4 or extent % 64):
         scale, block = (weight.scale, PER_TENSOR) if weight.scale.numel() == 1 else (scale, PER_ROW)
     matrix = PackedWeight(
         payload,

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.lowering.graph import aten, fake_of, named_arguments
 from trt_quant.lowering.layers.attention import fits_attention_layer
+from trt_quant.lowering.pooling import is_uneven_adaptive_pool
 from trt_quant.upstream import registry
 
 _ENGINE_TYPES = (
@@ -21,7 +22,6 @@ _ENGINE_TYPES = (
     torch.int64,
     torch.bool,
 )
-_ADAPTIVE_POOLS = ("adaptive_avg_pool", "_adaptive_avg_pool")
 
 
 def why_not_convertible(node: fx.Node, settings: Any) -> str | None:
@@ -51,17 +51,8 @@ def _casts_an_input(node: fx.Node) -> bool:
 
 
 def _known_fault(node: fx.Node) -> str | None:
-    name = getattr(node.target, "__name__", "")
-    if name.startswith(_ADAPTIVE_POOLS) and not name.startswith("adaptive_avg_pool1d"):
-        pooled: Any = node.args[1]
-        sizes = fake_of(node.args[0]).shape[-len(pooled) :]
-        if any(
-            out != 1 and not (isinstance(size, int) and size % out == 0)
-            for size, out in zip(sizes, pooled, strict=True)
-        ):
-            return "Torch-TensorRT's adaptive pooling is inexact where the sizes do not divide"
-    if name.startswith("avg_pool") and named_arguments(node)["ceil_mode"]:
-        return "Torch-TensorRT's average pooling has no ceil_mode"
+    if is_uneven_adaptive_pool(node):
+        return "Torch-TensorRT's adaptive pooling is inexact where the sizes may not divide"
     if node.target is aten.slice_scatter.default:
         arguments = named_arguments(node)
         is_fixed = isinstance(fake_of(node).shape[arguments["dim"]], int)

@@ -42,7 +42,12 @@ def read_weight(graph: Graph, node: Any) -> PackedWeight | None:
 
 def weight_from_operands(*operands: Any) -> PackedWeight:
     payload, scale, global_scale, offset, shape, format, dtype = operands
-    return PackedWeight(payload, scale, global_scale, offset, shape, Format.decode(format), dtype)
+    format = Format.decode(format)
+    if format.element.bits == 8 and not format.is_microscaled:
+        # A block as long as its dimension is no block, and the difference decides the kernel.
+        extents = zip(format.block_extents(shape), shape, strict=True)
+        format = format.replace(block=tuple(WHOLE if extent >= size else extent for extent, size in extents))
+    return PackedWeight(payload, scale, global_scale, offset, shape, format, dtype)
 
 
 def pack_weights(graph: Graph) -> None:
@@ -74,7 +79,9 @@ def _pack_quantizer(quantizer: Quantizer, values: Tensor) -> fx.Node:
     with graph.before(quantizer.node):
         scale, zero_point = graph.value((quantizer.scale(), quantizer.zero_point))
         if values.dim() < 2:
-            packed = graph.constant(arithmetic.fake_quantize(values, scale, zero_point, format).to(quantizer.dtype))
+            packed = graph.constant(
+                arithmetic.fake_quantize(values, scale, zero_point, format).to(quantizer.dtype)
+            )
         else:
             packed = add_weight(graph, pack(values, scale, zero_point, format), quantizer.dtype)
     graph.replace(quantizer.node, packed)
@@ -83,7 +90,9 @@ def _pack_quantizer(quantizer: Quantizer, values: Tensor) -> fx.Node:
 
 def _check_finite(weight: Tensor, node: fx.Node) -> None:
     if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
-        raise TrtQuantError("the weight holds NaN or infinity", where=module_name(node), remedy="Load sound weights.")
+        raise TrtQuantError(
+            "the weight holds NaN or infinity", where=module_name(node), remedy="Load sound weights."
+        )
 
 
 def pack(values: Tensor, scale: Tensor | None, zero_point: Tensor | None, format: Format) -> PackedWeight:

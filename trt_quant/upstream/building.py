@@ -78,7 +78,9 @@ class NetworkBuilder:
         return entry.converter_implementation(self.ctx, node.target, args, kwargs, name)
 
     def log(self) -> str:
-        return "\n".join(description for _, description in self._recorder.errors[-_LOG_LINES:])
+        lines = (description for _, description in self._recorder.errors[-_LOG_LINES:])
+        # With no GPU, TensorRT-RTX reports the missing driver on every build, and carries on.
+        return "\n".join(line for line in lines if torch.cuda.is_available() or "cudaError 35" not in line)
 
     def build(self, toolchain: Toolchain, monitor: Any = None) -> bytes:
         config = self._interpreter._populate_trt_builder_config()

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torch import fx
+from torch import Tensor, fx
+from torch.fx.passes.shape_prop import TensorMetadata
 from torch_tensorrt.dynamo.conversion import _ConverterRegistry as upstream
 from torch_tensorrt.dynamo.conversion.converter_utils import get_trt_tensor as as_network_tensor
 from torch_tensorrt.dynamo.lowering import get_decompositions
@@ -33,6 +34,10 @@ def find_converter(node: fx.Node, settings: Any) -> Any | None:
 
     The registry's own lookup checks every entry on each call, and takes its settings from a global.
     """
+    for known in (node, *node.all_input_nodes):
+        # Some validators read types from this older field.
+        if "tensor_meta" not in known.meta and isinstance(fake := known.meta.get("val"), Tensor):
+            known.meta["tensor_meta"] = TensorMetadata(fake.shape, fake.dtype, False, (), None, False, {})
     for entry in upstream.DYNAMO_ATEN_CONVERTERS.get(node.target, ()):
         if entry.capability_validator(node, settings) and (
             entry.supports_dynamic_shapes

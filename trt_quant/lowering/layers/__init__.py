@@ -6,11 +6,11 @@ from trt_quant.exporting.shapes import ShapeRanges
 from trt_quant.lowering.graph import Graph, aten
 from trt_quant.lowering.layers.attention import arrange_attention
 from trt_quant.lowering.layers.convolution import arrange_convolution
-from trt_quant.lowering.layers.embedding import arrange_embedding
+from trt_quant.lowering.layers.embedding import align_tied_tables, arrange_embedding
 from trt_quant.lowering.layers.linear import arrange_linear
 from trt_quant.lowering.layers.matmul import MATMULS, arrange_matmul, turn_into_linear_layers
 from trt_quant.lowering.layers.operands import Context
-from trt_quant.lowering.storage import Storage
+from trt_quant.lowering.storage import Storage, put_blocks_last
 from trt_quant.targets import Toolchain
 
 _ARRANGERS = {
@@ -24,6 +24,8 @@ _ARRANGERS = {
 
 def arrange_layers(graph: Graph, toolchain: Toolchain, ranges: ShapeRanges) -> None:
     turn_into_linear_layers(graph)
+    align_tied_tables(graph)
+    put_blocks_last(graph)
     context = Context(graph, toolchain, Storage(graph, toolchain), ranges)
     for node in graph.calls(*_ARRANGERS):
         with graph.before(node):

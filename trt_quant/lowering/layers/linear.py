@@ -11,7 +11,13 @@ from trt_quant.formats import WHOLE
 from trt_quant.lowering.graph import Graph, aten, fake_of, named_arguments
 from trt_quant.lowering.layers.matmul import arrange_operands
 from trt_quant.lowering.layers.operands import DIRECT, Context, Operand
-from trt_quant.lowering.layers.symmetric import Symmetric, make_symmetric, needs_rewriting, sums_of_rows
+from trt_quant.lowering.layers.symmetric import (
+    Symmetric,
+    make_symmetric,
+    needs_rewriting,
+    sums_of_rows,
+    with_constant_global_scale,
+)
 from trt_quant.lowering.storage import Stored
 from trt_quant.lowering.tracing import inline
 
@@ -23,7 +29,11 @@ def arrange_linear(context: Context, node: fx.Node) -> None:
     multiplied = (*fake_of(node).shape, fake_of(values).shape[-1])
     if weight.weight is None or weight.views or weight.requantized or len(weight.weight.shape) != 2:
         verdict = arrange_operands(context, node, (0, 1), activation, weight)
-        context.record(node, "linear", verdict, (activation, weight), multiplied)
+        is_tied = (
+            graph.is_constant(weight_node) and len(weight_node.users) > 1 and fake_of(weight_node).dim() == 2
+        )
+        layer = _on_rows(graph, node) if is_tied and fake_of(node).dim() > 2 else node
+        context.record(layer, "linear", verdict, (activation, weight), multiplied)
         return
     verdict = context.judge("matmul", activation, weight)
     stored = context.storage.store(weight_node, fused=verdict[0] == "native")
@@ -55,6 +65,14 @@ def arrange_linear(context: Context, node: fx.Node) -> None:
     graph.replace(node, result)
 
 
+def _on_rows(graph: Graph, node: fx.Node) -> fx.Node:
+    """Broadcast to the input's rank, a tied weight would be a second constant."""
+    values, weight, bias = named_arguments(node).values()
+    layer = graph.call(aten.linear.default, _as_rows(graph, values, 0), weight, bias)
+    graph.replace(node, graph.reshape(layer, [*graph.sizes(values)[:-1], fake_of(weight).shape[0]]))
+    return layer  # type: ignore[no-any-return]
+
+
 def _origin(activation: Operand) -> fx.Node:
     """A node with the activation's shape that stays in the graph."""
     return activation.quantizer.input if activation.quantizer and not activation.views else activation.node
@@ -65,6 +83,8 @@ def _quantized_rows(context: Context, activation: Operand, stored: Stored) -> Sy
     assert quantizer is not None
     values = context.unquantized(activation)
     rows = _as_rows(graph, values, stored.padding)
+    if quantizer.format.is_microscaled and not graph.is_constant(quantizer.scale()):
+        return with_constant_global_scale(graph, rows, quantizer)
     if not needs_rewriting(quantizer, context.toolchain):
         return Symmetric(quantizer.again(rows).node)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from trt_quant import capabilities
-from trt_quant.formats import PER_TENSOR, Format, PackedWeight, arithmetic
+from trt_quant.formats import FP8, PER_TENSOR, Format, PackedWeight, arithmetic
 from trt_quant.lowering.graph import Graph
 from trt_quant.lowering.quantizer import Quantizer, add_quantizer
 from trt_quant.lowering.tracing import inline
@@ -54,6 +54,21 @@ def make_symmetric(graph: Graph, values: fx.Node, scale: Any, zero_point: Any, f
     if shift or zero_point is not None:
         excess = inline(graph, _excess, torch.zeros(()) if zero_point is None else zero_point, shift, step)
     return Symmetric(rounded, excess, None if is_static else scale)
+
+
+def with_constant_global_scale(graph: Graph, values: fx.Node, quantizer: Quantizer) -> Symmetric:
+    """NVFP4 fuses only with a constant global scale, so the values are brought to at most 1 first."""
+    largest = quantizer.format.high * FP8.high
+    normalised, amax = inline(graph, _normalised, values, quantizer.scale(), largest)
+    rounded = add_quantizer(
+        graph, normalised, torch.tensor(1 / largest), None, quantizer.format, quantizer.dtype
+    )
+    return Symmetric(rounded, scale=amax)
+
+
+def _normalised(values: Tensor, global_scale: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    amax = (global_scale * float(largest)).reshape(1, 1)
+    return values.float() / torch.where(amax == 0, 1.0, amax), amax
 
 
 def sums_of_rows(weight: PackedWeight) -> Tensor:
