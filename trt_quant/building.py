@@ -61,7 +61,11 @@ def build_program(
 
 def _value_names(graph: Graph, exported: Exported) -> dict[fx.Node, str]:
     """Engines name their tensors after the model's arguments and results, where those have names."""
-    names = {node: node.name for node in graph.fx.nodes}
+    names = {node: node.name for node in graph.fx.nodes if node.op != "output"}
+    for node, spec in zip(graph.fx.find_nodes(op="placeholder"), exported.signature.inputs, strict=True):
+        # FX renames what would shadow a builtin, such as "input".
+        if spec.name not in names.values():
+            names[node] = spec.name
     results: Any = graph.fx.output_node().args[0]
     numbered, _ = pytree.tree_flatten_with_path(exported.signature.unflatten(list(range(len(results)))))
     taken, renamed = set(names.values()), set()
@@ -91,7 +95,7 @@ def _convert(
         try:
             is_item = node.target is operator.getitem
             values[node] = (
-                args[0][args[1]] if is_item else builder.convert(node, args, kwargs, _layer_name(node))
+                args[0][args[1]] if is_item else builder.convert(node, args, kwargs, layer_name(node))
             )
         except TrtQuantError:
             raise
@@ -120,7 +124,7 @@ def _convert(
     }
 
 
-def _layer_name(node: fx.Node) -> str:
+def layer_name(node: fx.Node) -> str:
     return f"{module_name(node)}/{node.name}"
 
 

@@ -103,13 +103,21 @@ class Format:
 
     def encode(self) -> str:
         """As a string, which an operator in a graph can carry."""
-        return json.dumps({**vars(self), "element": self.element.name})
+        # JSON, but written in a way that Dynamo can trace, which json.dumps is not.
+        fields = {**vars(self), "element": self.element.name}
+        return "{" + ", ".join([f'"{name}": {_as_json(value)}' for name, value in fields.items()]) + "}"
 
     @staticmethod
     @functools.cache
     def decode(text: str) -> Format:
         fields = {key: tuple(item) if type(item) is list else item for key, item in json.loads(text).items()}
         return Format(**{**fields, "element": ELEMENTS[str(fields["element"])]})  # type: ignore[arg-type]
+
+
+def _as_json(value: object) -> str:
+    if isinstance(value, tuple):
+        return "[" + ", ".join([_as_json(item) for item in value]) + "]"
+    return "null" if value is None else f'"{value}"' if isinstance(value, str) else str(value).lower()
 
 
 def block_for_scale(scale_shape: Sequence[int], rank: int) -> tuple[int, ...]:

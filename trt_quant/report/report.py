@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trt_quant.report.layer import MODES, Fallback, Layer
+from trt_quant.report.layer import MODES, Advice, Fallback, Layer
+
+if TYPE_CHECKING:
+    from trt_quant.verification import Verification
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +26,7 @@ class Report:
         unused_quantizers: Enabled quantizers that never ran, so that their tensors are not quantized.
         weight_bytes: Of all constants as they went to the builder, packed, and tied ones counted once.
         seconds: What each stage of the compilation took.
+        advice: What will cost speed, the largest share of the work first.
     """
 
     sources: list[str]
@@ -35,6 +40,7 @@ class Report:
     plan_bytes: int
     weight_bytes: int
     seconds: dict[str, float]
+    advice: list[Advice] = dataclasses.field(default_factory=list)
 
     @property
     def shares(self) -> dict[str, float]:
@@ -51,11 +57,20 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
-        entries = {"layers": Layer, "embeddings": Layer, "fallbacks": Fallback}
-        fields = {field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data}
-        return cls(
-            **fields | {name: [entry(**item) for item in data[name]] for name, entry in entries.items()}
-        )
+        """Skips a later release's fields. Any field added here needs a default, for older files."""
+        """Fields that an older report lacks get their defaults, and those of a newer one are left out."""
+        fields = _known_fields(cls, data)
+        entries = {"layers": Layer, "embeddings": Layer, "fallbacks": Fallback, "advice": Advice}
+        for name in entries.keys() & fields.keys():
+            fields[name] = [entries[name](**_known_fields(entries[name], item)) for item in fields[name]]
+        return cls(**fields)
+
+    def save_html(self, path: str | os.PathLike[str], verification: Verification | None = None) -> None:
+        """Write one page that needs no other file. With `verify`'s result it also plots the measured errors."""
+        from trt_quant.report.html import write_page
+        from trt_quant.report.page import report_page
+
+        write_page(path, report_page(self, verification))
 
     def __rich__(self) -> Any:
         from trt_quant.report.text import render
@@ -66,3 +81,11 @@ class Report:
         from trt_quant.report.text import as_plain_text
 
         return as_plain_text(self)
+
+
+def _known(kind: Any, data: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: data[field.name] for field in dataclasses.fields(kind) if field.name in data}
+
+
+def _known_fields(cls: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data}
