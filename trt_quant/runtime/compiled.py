@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.report import Report
@@ -37,13 +37,7 @@ class CompiledModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the plans. Inputs are moved to the GPU, and the results stay there."""
         inputs = self._signature.flatten(args, kwargs)
-        if not torch.cuda.is_available():
-            raise TrtQuantError(
-                "running an engine needs an NVIDIA GPU, and there is none",
-                remedy="Call simulate() with the same arguments to evaluate its network on the CPU.",
-            )
-        on_gpu = (value.device for value in inputs if isinstance(value, Tensor) and value.is_cuda)
-        return self._run(inputs, Engine._run, next(on_gpu, torch.device("cuda", torch.cuda.current_device())))
+        return self._run(inputs, Engine._run, self._choose_gpu(inputs))
 
     def simulate(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate the networks that the plans were built from, layer by layer on the CPU."""
@@ -58,6 +52,27 @@ class CompiledModule(nn.Module):
         from trt_quant.saving.writing import save
 
         save(self, path, simulator)
+
+    def to_torch_tensorrt(self) -> fx.GraphModule:
+        """The same engines as a stock module on the current GPU, for ``torch_tensorrt.save`` and its like.
+
+        It takes the arguments in the order they were compiled in, and does not check them.
+        """
+        device = self._choose_gpu(())
+        from trt_quant.upstream.running import as_stock_module
+
+        return as_stock_module(self._program, self._signature, device, lambda engine: engine._load(device))
+
+    def _choose_gpu(self, inputs: Sequence[Any]) -> torch.device:
+        if not torch.cuda.is_available():
+            for engine in self.engines:
+                engine._check_tensorrt()
+            raise TrtQuantError(
+                "running an engine needs an NVIDIA GPU, and there is none",
+                remedy="Call simulate() with the same arguments to evaluate its network on the CPU.",
+            )
+        on_gpu = (value.device for value in inputs if isinstance(value, Tensor) and value.is_cuda)
+        return next(on_gpu, torch.device("cuda", torch.cuda.current_device()))
 
     def _run(self, inputs: Sequence[Any], run_engine: RunEngine, device: torch.device) -> Any:
         moved = (value.detach().to(device) if isinstance(value, Tensor) else value for value in inputs)

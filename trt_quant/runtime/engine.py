@@ -12,12 +12,23 @@ from torch import Tensor
 
 from trt_quant import simulator
 from trt_quant.errors import TrtQuantError
+from trt_quant.quiet import quiet
+from trt_quant.runtime import fitness
 from trt_quant.runtime.checkpoint import Checkpoint
 from trt_quant.runtime.signature import TensorSpec
 from trt_quant.targets import Toolchain
 
-RUNTIME_SETTINGS = ("hardware_compatible", "dynamically_allocate_resources", "enable_weight_streaming")
+RUNTIME_SETTINGS = (
+    "hardware_compatible",
+    "version_compatible",
+    "dynamically_allocate_resources",
+    "enable_weight_streaming",
+)
 """The settings that Torch-TensorRT's runtime reads."""
+
+_ALIGNMENT = 256
+# quiet() changes the whole process's state, so threads take turns.
+_LOADING = threading.Lock()
 
 
 @dataclass(eq=False)
@@ -36,17 +47,41 @@ class Engine:
 
     def __post_init__(self) -> None:
         self._runtimes: dict[torch.device, torch.nn.Module] = {}
+        self._last_streams: dict[torch.device, torch.cuda.Stream] = {}
         self._lock = threading.Lock()
 
     def _run(self, inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
-        # An execution context serves one call at a time.
+        tensors = [as_plain_memory(tensor.to(device)) for tensor in inputs]
+        # An execution context serves one call at a time, on the host and on the GPU.
         with self._lock, torch.cuda.device(device):
             if device not in self._runtimes:
-                from trt_quant.upstream.running import load_runtime
-
-                self._runtimes[device] = load_runtime(self, device)
-            outputs = self._runtimes[device](*(tensor.to(device).contiguous() for tensor in inputs))
+                self._runtimes[device] = self._load(device)
+            stream = torch.cuda.current_stream()
+            if not torch.cuda.is_current_stream_capturing():
+                if (last := self._last_streams.get(device, stream)) != stream:
+                    stream.wait_stream(last)
+                self._last_streams[device] = stream
+            outputs = self._runtimes[device](*tensors)
         return [outputs] if isinstance(outputs, Tensor) else outputs  # type: ignore[no-any-return]
+
+    def _check_tensorrt(self) -> None:
+        fitness.check_tensorrt(self._toolchain, self._runtime_settings, self._file_name or self.name)
+
+    def _load(self, device: torch.device) -> torch.nn.Module:
+        """A new runtime module of Torch-TensorRT, ready to run the plan."""
+        major, minor = torch.cuda.get_device_capability(device)
+        architecture, where = major * 10 + minor, self._file_name or self.name
+        self._check_tensorrt()
+        fitness.check_gpu(self._toolchain, self._runtime_settings, architecture, where)
+        with _LOADING, quiet():
+            from trt_quant.upstream import running
+
+            runtime = running.make_runtime(self, device)
+            try:
+                running.set_up(runtime)
+            except RuntimeError as error:
+                raise fitness.unfit_plan(self._toolchain, architecture, where, str(error).strip()) from error
+        return runtime  # type: ignore[no-any-return]
 
     def _simulate(self, inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
         results = simulator.run(self._kept_network(), self._bind(inputs))
@@ -65,8 +100,15 @@ class Engine:
         return self._network
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name not in ("_runtimes", "_lock")}
+        of_this_process = ("_runtimes", "_last_streams", "_lock")
+        return {name: item for name, item in vars(self).items() if name not in of_this_process}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
+
+
+def as_plain_memory(tensor: Tensor) -> Tensor:
+    """TensorRT gets only an address, which must be aligned, and knows nothing of strides or lazy negation."""
+    tensor = tensor.resolve_neg().contiguous()
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.runtime.sizes import as_linear
 from trt_quant.runtime.structure import leaves_of
 
 
@@ -37,8 +38,8 @@ class TensorSpec:
     def check(self, value: object, sizes: dict[str, tuple[int, str]]) -> None:
         """`sizes` collects the size of each symbol, and the input that set it."""
         where = f"input {self.name!r}"
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
-            raise TrtQuantError(f"got {type(value).__name__}", where=where, remedy="Pass a dense tensor.")
+        if not isinstance(value, Tensor) or not _holds_its_values(value):
+            raise TrtQuantError(f"got {_kind_of(value)}", where=where, remedy="Pass a dense tensor.")
         if value.dtype != self.dtype:
             raise TrtQuantError(
                 f"got {value.dtype}, but the engine was compiled for {self.dtype}",
@@ -54,14 +55,40 @@ class TensorSpec:
                 where=where,
                 remedy="Compile with a range that includes it, through `dynamic_shapes` or trt_quant.Input.",
             )
-        for axis, (symbol, size) in enumerate(zip(self.symbols, value.shape, strict=True)):
-            expected, origin = sizes.setdefault(symbol, (size, self.name)) if symbol else (size, "")
-            if size != expected:
+        for axis, (expression, size) in enumerate(zip(self.symbols, value.shape, strict=True)):
+            if expression is None:
+                continue
+            symbol, factor, offset = as_linear(expression)
+            multiple, rest = divmod(size - offset, factor)
+            if rest:
                 raise TrtQuantError(
-                    f"dimension {axis} is {size}, but the model ties it to {origin!r}, which has {expected}",
+                    f"dimension {axis} is {size}, but the model takes only steps of {factor} there",
                     where=where,
-                    remedy="Give both the same size.",
+                    remedy=f"Pad it to {size - rest + factor}.",
                 )
+            settled, origin = sizes.setdefault(symbol, (multiple, self.name))
+            if multiple != settled:
+                raise TrtQuantError(
+                    f"dimension {axis} is {size}, but the model ties it to {origin!r}, by which it must be "
+                    f"{settled * factor + offset}",
+                    where=where,
+                    remedy="Give them sizes that agree.",
+                )
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    """A subclass that has its own kernels, such as a quantized one, keeps its values elsewhere."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (is_wrapper or tensor.is_nested or tensor.is_meta)
+
+
+def _kind_of(value: object) -> str:
+    if type(value) is not Tensor:
+        return type(value).__name__
+    kind = (
+        "nested" if value.is_nested else "meta" if value.is_meta else str(value.layout).removeprefix("torch.")
+    )
+    return f"a {kind} tensor"
 
 
 @dataclass(frozen=True)
@@ -72,7 +99,8 @@ class FixedValue:
     value: Any
 
     def check(self, value: object, sizes: object) -> None:
-        if isinstance(value, Tensor) or value != self.value:
+        is_plain = isinstance(value, int | float | str | None)
+        if not is_plain or (value != self.value and repr(value) != repr(self.value)):  # NaN equals nothing.
             raise TrtQuantError(
                 f"the engine was compiled for the value {self.value!r}",
                 where=f"input {self.name!r}",
@@ -117,6 +145,23 @@ class Signature:
         for spec, value in zip(self.inputs, values, strict=True):
             spec.check(value, sizes)
         return values
+
+    def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        try:
+            self.flatten(args, kwargs)
+        except TrtQuantError:
+            return False
+        return True
+
+    def arguments_from(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The keyword arguments that have these tensors as leaves, which are named as in `inputs`."""
+        leaves = iter(
+            spec.value if isinstance(spec, FixedValue) else tensors[spec.name] for spec in self.inputs
+        )
+        return {
+            name: structure.unflatten([next(leaves) for _ in range(structure.num_leaves)])
+            for name, structure in self.arguments.items()
+        }
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return pytree.tree_unflatten(outputs, self.output_structure)

@@ -44,7 +44,7 @@ class SavedClass:
 
     def build(self, children: Iterable[Any]) -> Any:
         children = list(children)
-        if (kind := self._registered() or _transformers_output(self.name)) in pytree.SUPPORTED_NODES:
+        if (kind := self._registered() or transformers_output(self.name)) in pytree.SUPPORTED_NODES:
             return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, self.context)  # type: ignore[index]
         match self.context:
             case [list(names), list(absent)] if len(names) == len(children):  # A dataclass.
@@ -60,7 +60,7 @@ class SavedClass:
 
 
 @functools.cache
-def _transformers_output(name: str) -> type | None:
+def transformers_output(name: str) -> type | None:
     """The only import that a file can cause by naming something."""
     if not (match := _TRANSFORMERS_OUTPUT.fullmatch(name)):
         return None

@@ -59,17 +59,19 @@ class EngineEntry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Attributes:
-    inputs: The model's tensor inputs.
-    outputs: For each leaf of the model's result, its entry, or None where no engine computes it.
-    torch_operators: The operator of each call that PyTorch runs.
+    """The part of ``manifest.json`` that describes the model.
+
+    Attributes:
+        inputs: The model's tensor inputs.
+        outputs: The model's computed results by name, with None for those that PyTorch computes.
+        torch_operators: The operator of each call that PyTorch runs.
     """
 
     version: int
     libraries: dict[str, str]
     report: Report
     inputs: list[TensorEntry]
-    outputs: list[TensorEntry | None]
+    outputs: dict[str, TensorEntry | None]
     engines: list[EngineEntry]
     torch_operators: list[str]
     attachments: list[str]
@@ -84,16 +86,16 @@ class Manifest:
         steps = data["program"]["steps"]
         engines = [EngineEntry.decode(step) for step in steps if "engine" in step]
         inputs = [TensorEntry.decode(entry) for entry in data["signature"]["inputs"] if "dtype" in entry]
-        known = {entry.name: entry for engine in engines for entry in (*inputs, *engine.outputs)}
-        results = data["program"]["outputs"]
+        known = {entry.name: entry for group in (inputs, *(e.outputs for e in engines)) for entry in group}
+        results = [
+            item["value"] for item in data["program"]["outputs"] if isinstance(item, dict) and "value" in item
+        ]
         return cls(
             version=data["version"],
             libraries={str(name): str(version) for name, version in data["libraries"].items()},
             report=Report.from_dict(data["report"]),
             inputs=inputs,
-            outputs=[
-                known.get(item.get("value", "")) if isinstance(item, dict) else None for item in results
-            ],
+            outputs={name: known.get(name) for name in results},
             engines=engines,
             torch_operators=[str(step["operator"]) for step in steps if "engine" not in step],
             attachments=list(data["attachments"]),

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.saving.models import segmented
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = tmp_path / "modèle 1.trtq"
+    segmented()[1].save(path, simulator=True)
+    return path
