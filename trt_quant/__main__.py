@@ -1,0 +1,7 @@
+"""``python -m trt_quant``."""
+
+import sys
+
+from trt_quant.cli import main
+
+sys.exit(main())

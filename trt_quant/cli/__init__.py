@@ -1,0 +1,49 @@
+"""The ``trt-quant`` command. Each command has a file, which imports torch only once it needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from trt_quant import installed
+from trt_quant.cli import compile, doctor, inspect, package, verify
+from trt_quant.cli.output import reporting_errors
+
+_COMMANDS = (compile.compile, inspect.inspect, verify.verify, package.package, doctor.doctor)
+
+app = typer.Typer(
+    help="Compile quantized PyTorch models to TensorRT engines that stay quantized.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in _COMMANDS:
+    app.command()(reporting_errors(_command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"trt-quant {installed.version_of('trt-quant')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code: 1 for an error or a failed check, 2 for a wrong use of the command."""
+    try:
+        app(arguments, prog_name="trt-quant")
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    return 0

@@ -1,0 +1,101 @@
+"""``trt-quant compile``."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import trt_quant
+from trt_quant.cli import options
+from trt_quant.cli.inspect import show_file
+from trt_quant.cli.output import keeping_stdout_clean
+from trt_quant.errors import TrtQuantError
+from trt_quant.opening.models import open_model
+from trt_quant.opening.shapes import Shapes, parse_dtype
+from trt_quant.progress import Progress
+from trt_quant.saving.atomic import check_writable
+from trt_quant.targets import parse_targets
+
+if TYPE_CHECKING:
+    from trt_quant.runtime.compiled import CompiledModule
+
+_OWN_ARGUMENTS = (
+    "model",
+    "inputs",
+    "arg_inputs",
+    "kwarg_inputs",
+    "dynamic_shapes",
+    "target",
+    "require_native",
+)
+
+
+def compile(
+    source: options.Source,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The file to write.")],
+    target: options.Target = None,
+    simulator: Annotated[
+        bool, Option("--simulator", help="Keep the network too, for simulate() and `verify`.")
+    ] = False,
+    batch: options.Batch = None,
+    length: options.Length = None,
+    image_size: options.ImageSize = None,
+    inputs: options.Inputs = None,
+    dtype: options.Dtype = None,
+    require_native: Annotated[
+        bool, Option("--require-native", help="Fail, naming the layers, instead of emulating them.")
+    ] = False,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="A setting of Torch-TensorRT; repeat it for several."),
+    ] = None,
+    revision: options.Revision = None,
+    allow_pickle: options.AllowPickle = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a checkpoint, a Hub model or a .pt2 file, and save the engine."""
+    # Whatever can be refused without loading anything is refused first.
+    shapes = Shapes.parse(batch, length, image_size, inputs or ())
+    dtype = parse_dtype(dtype) if dtype else None
+    how = {"target": parse_targets(target or None) or None, "require_native": require_native}
+    how |= _parse_settings(settings or ())
+    if check_writable(output).exists() and os.path.exists(source) and os.path.samefile(source, output):
+        raise TrtQuantError("this is the source too", where=output, remedy="Give -o another file.")
+    progress = Progress()
+    with keeping_stdout_clean():
+        with progress.stage("load"):
+            model = open_model(source, dtype=dtype, revision=revision, allow_pickle=allow_pickle)
+        compiled = _compile(model, shapes, how)
+        with progress.stage("save"):
+            compiled.save(output, simulator=simulator)
+    show_file(output, checksums=False, as_json=as_json)
+
+
+def _compile(model: Any, shapes: Shapes, how: dict[str, Any]) -> CompiledModule:
+    """`how` has the keyword arguments of `trt_quant.compile`."""
+    from trt_quant.opening.default_inputs import inputs_for
+
+    return trt_quant.compile(model, kwarg_inputs=inputs_for(model, shapes), **how)
+
+
+def _parse_settings(written: Sequence[str]) -> dict[str, Any]:
+    settings = {}
+    for text in written:
+        name, is_pair, value = (part.strip() for part in text.partition("="))
+        if not is_pair or not name or name in _OWN_ARGUMENTS:
+            raise TrtQuantError(
+                f"{text!r:.80} is no setting of Torch-TensorRT",
+                where="--set",
+                remedy="Write NAME=VALUE, such as optimization_level=5.",
+            )
+        try:
+            settings[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except ValueError:
+            settings[name] = value
+        if name.startswith("torch_executed_") and isinstance(settings[name], str):
+            settings[name] = value.split(",")
+    return settings

@@ -1,0 +1,149 @@
+"""The checks of ``trt-quant doctor``. Versions come from metadata; building and running are really tried."""
+
+from __future__ import annotations
+
+import importlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import trt_quant
+from trt_quant import installed
+from trt_quant.quiet import quiet
+from trt_quant.targets import RTX_ARCHITECTURES
+
+OK, ABSENT, PROBLEM = "ok", "absent", "problem"
+
+# Each library, with the extra that installs it and the module that proves it sound.
+_OPTIONAL = {
+    "nvidia-modelopt": ("modelopt", "modelopt.torch.quantization"),
+    "torchao": ("torchao", "torchao.quantization"),
+    "transformers": ("hf", "transformers.modeling_utils"),
+    "safetensors": ("hf", "safetensors.torch"),
+    "torchserve": ("torchserve", "ts.service"),
+    "tritonclient": ("triton", "tritonclient.grpc"),
+}
+_FRONT_ENDS = {"torch-tensorrt-rtx": "tensorrt-rtx", "torch-tensorrt": "tensorrt"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`remedy` is a command, wherever one can mend it."""
+
+    subject: str
+    status: str
+    detail: str
+    remedy: str | None = None
+
+
+def check_libraries() -> Iterator[Finding]:
+    yield Finding("trt-quant", OK, installed.version_of("trt-quant") or "not installed as a package")
+    yield _check_library("torch", "torch", "pip install trt-quant", PROBLEM)
+    yield from _check_front_end()
+    for library, (extra, module) in _OPTIONAL.items():
+        yield _check_library(library, module, f"pip install 'trt-quant[{extra}]'", ABSENT)
+    if installed.version_of("torchserve") and not shutil.which("java"):
+        yield Finding("java", ABSENT, "TorchServe needs Java 17", "sudo apt install openjdk-17-jre-headless")
+
+
+def _check_front_end() -> Iterator[Finding]:
+    present = [name for name in _FRONT_ENDS if installed.version_of(name)]
+    install = "pip install 'trt-quant[rtx]'"
+    if not present:
+        yield Finding("Torch-TensorRT", PROBLEM, "not installed; the extra is 'rtx' or 'tensorrt'", install)
+    elif len(present) > 1:
+        remedy = f"pip uninstall -y {' '.join(present)} && {install}"
+        yield Finding("Torch-TensorRT", PROBLEM, f"{' and '.join(present)} overwrite each other", remedy)
+    else:
+        for library in (present[0], _FRONT_ENDS[present[0]]):
+            yield _check_library(library, None, f"pip install {library}", PROBLEM)
+
+
+def _check_library(library: str, module: str | None, install: str, if_missing: str) -> Finding:
+    if (version := installed.version_of(library)) is None:
+        return Finding(library, if_missing, "not installed", install)
+    wishes = list(_wishes_for(library))
+    for owner, wish in wishes:
+        if not wish.specifier.contains(version, prereleases=True):
+            together = ",".join(dict.fromkeys(str(other.specifier) for _, other in wishes if other.specifier))
+            detail = f"{version}, but {owner} needs {wish.specifier}"
+            return Finding(library, PROBLEM, detail, f"pip install '{library}{together}'")
+    try:
+        with quiet():
+            module and importlib.import_module(module)
+    except Exception as error:
+        detail = f"{version}, but it fails to import ({_brief(error)})"
+        return Finding(library, PROBLEM, detail, f"pip uninstall -y {library} && {install}")
+    return Finding(library, OK, version)
+
+
+def _wishes_for(library: str) -> Iterator[tuple[str, Requirement]]:
+    """What the installed libraries require of this one; for ourselves, in any extra."""
+    for owner in ("trt-quant", *_FRONT_ENDS, *_OPTIONAL):
+        extras = (
+            ["rtx", "tensorrt", *(extra for extra, _ in _OPTIONAL.values())] if owner == "trt-quant" else [""]
+        )
+        for line in (metadata.requires(owner) or []) if installed.version_of(owner) else []:
+            wish = Requirement(line)
+            applies = wish.marker is None or any(wish.marker.evaluate({"extra": extra}) for extra in extras)
+            if applies and canonicalize_name(wish.name) == library:
+                yield owner, wish
+
+
+def check_machine() -> Iterator[Finding]:
+    try:
+        with quiet():
+            import torch
+
+            gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    except Exception as error:
+        yield Finding("GPU", PROBLEM, f"torch can't tell ({_brief(error)})")
+        return
+    for gpu in gpus:
+        yield Finding("GPU", OK, f"{gpu.name}, sm{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
+    if not gpus:
+        yield _no_gpu(is_cuda_build=torch.version.cuda is not None)
+    model = torch.nn.Linear(32, 32).eval().requires_grad_(False)
+    example = torch.linspace(-1, 1, 64).reshape(2, 32)
+    try:
+        compiled = trt_quant.compile(model, [example])
+    except Exception as error:
+        yield Finding(
+            "build", PROBLEM, getattr(error, "cause", _brief(error)), getattr(error, "remedy", None)
+        )
+        return
+    report = compiled.report
+    targets = [f"sm{n}" for n in RTX_ARCHITECTURES] if compiled.engines[0]._toolchain.rtx else report.targets
+    yield Finding("build", OK, f"{report.tensorrt} built a trial plan; its targets are {', '.join(targets)}")
+    yield _try("simulate", compiled.simulate, example, model(example))
+    yield _try("run", compiled, example, model(example)) if gpus else Finding("run", ABSENT, "needs a GPU")
+
+
+def _no_gpu(is_cuda_build: bool) -> Finding:
+    if not is_cuda_build:
+        return Finding("GPU", ABSENT, "torch is built without CUDA", "pip install --force-reinstall torch")
+    if shutil.which("nvidia-smi"):
+        return Finding("GPU", ABSENT, "a driver is installed, but torch sees no GPU", "nvidia-smi")
+    return Finding("GPU", ABSENT, "no NVIDIA driver")
+
+
+def _try(subject: str, run: Any, example: Any, expected: Any) -> Finding:
+    try:
+        # Loose enough for TF32.
+        agrees = run(example).cpu().allclose(expected, atol=1e-2)
+    except Exception as error:
+        return Finding(
+            subject, PROBLEM, getattr(error, "cause", _brief(error)), getattr(error, "remedy", None)
+        )
+    return Finding(
+        subject, OK if agrees else PROBLEM, f"the trial's result is {'right' if agrees else 'wrong'}"
+    )
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__

@@ -1,0 +1,46 @@
+"""Arguments and options that several commands share."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_SHAPES = "A size, MIN..MAX or MIN..OPT..MAX."
+
+File = Annotated[str, Argument(metavar="FILE", help="A file that `compile` or save() wrote.")]
+Source = Annotated[str, Argument(metavar="SOURCE", help="A checkpoint's folder, a Hub name or a .pt2 file.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Target = Annotated[
+    list[str] | None,
+    Option(
+        metavar="SM",
+        help="An architecture such as sm89; repeat it for several. The default is this machine's GPU, or "
+        "else all that have the model's formats.",
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    Option(
+        metavar="TYPE", help="float32, float16 or bfloat16, for a checkpoint's activations and float weights."
+    ),
+]
+Revision = Annotated[str | None, Option(metavar="REF", help="A branch, tag or commit of a Hub model.")]
+AllowPickle = Annotated[
+    bool, Option("--allow-pickle", help="Load a .pt2 file whose content can run code. Only if you trust it.")
+]
+Batch = Annotated[str | None, Option(metavar="RANGE", help=f"{_SHAPES} The default is 1..4..8.")]
+Length = Annotated[
+    str | None, Option(metavar="RANGE", help="Tokens. The default is 1..128..512, within the model's limit.")
+]
+ImageSize = Annotated[
+    str | None, Option(metavar="RANGE", help="Height and width. The default is the config's, or else 224.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        metavar="NAME=SHAPE[:TYPE]",
+        help="An input, such as x=1..8,3,224,224:float16; repeat it for each. Replaces the default inputs.",
+    ),
+]

@@ -1,0 +1,73 @@
+"""Results go to standard output, as tables or JSON; errors, warnings and progress go to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.report.text import as_plain_text
+
+
+def show(data: Mapping[str, Any], *renderables: Any, as_json: bool) -> None:
+    """Print the data or the renderables. A string among those is text, never markup."""
+    if as_json:
+        print(json.dumps(data, indent=2))
+        return
+    console = Console()
+    for item in renderables:
+        if isinstance(item, str):
+            _write(printable(item), sys.stdout)
+        elif console.is_terminal:
+            console.print(item)
+        else:
+            # Unfolded, so that a pipe gets each row on one line.
+            _write(printable(as_plain_text(item)), sys.stdout)
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def _write(text: str, stream: Any) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(text.replace("─", "-").encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def _complain(label: str, style: str, message: object) -> None:
+    Console(stderr=True).print(Text.assemble((label, style), " ", printable(str(message))), soft_wrap=True)
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns our errors and warnings into lines of text. Any other exception is a fault of ours, and shows."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", TrtQuantWarning)
+                warnings.showwarning = lambda message, *_, **__: _complain("Warning:", "yellow", message)
+                command(**options)
+        except TrtQuantError as error:
+            _complain("Error:", "bold red", error)
+            if options.get("as_json"):
+                parts = {"where": error.where, "cause": error.cause, "remedy": error.remedy}
+                print(json.dumps({"error": {"message": str(error), **parts}}, indent=2))
+            raise typer.Exit(1) from None
+
+    return run
+
+
+def keeping_stdout_clean() -> contextlib.AbstractContextManager[Any]:
+    """What other libraries print must not end up in our JSON."""
+    return contextlib.redirect_stdout(sys.stderr)

@@ -1,0 +1,73 @@
+"""``trt-quant verify``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import trt_quant
+from trt_quant.cli import options
+from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.errors import TrtQuantError
+from trt_quant.opening.models import is_program, open_model
+from trt_quant.opening.shapes import FLOAT_TYPES, parse_dtype
+from trt_quant.progress import Progress
+from trt_quant.quiet import quiet
+from trt_quant.saving.archive import open_archive
+from trt_quant.saving.manifest import Manifest
+
+
+def verify(
+    file: options.File,
+    source: options.Source,
+    inputs: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A safetensors file with a tensor for each input. The default is the examples of a .pt2 "
+            "file, or else random inputs.",
+        ),
+    ] = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    allow_pickle: options.AllowPickle = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check on the CPU, layer by layer, that a saved engine computes what its source computes."""
+    with open_archive(file) as archive:
+        manifest = Manifest.read(archive)
+        if not manifest.can_simulate:
+            raise TrtQuantError("it was saved without its network", remedy="Compile it with --simulator.")
+    if dtype is not None:
+        dtype = parse_dtype(dtype)
+    elif not is_program(source):
+        dtype = _compiled_type(manifest)
+    progress = Progress()
+    with keeping_stdout_clean():
+        with progress.stage("load"):
+            compiled = trt_quant.load(file)
+            model = open_model(source, dtype=dtype, revision=revision, allow_pickle=allow_pickle)
+        with progress.stage("verify"), quiet():
+            from trt_quant.opening.trial_inputs import trial_inputs
+
+            args, kwargs = trial_inputs(compiled, model, inputs)
+            try:
+                result = trt_quant.verify(model, compiled, args, kwargs)
+            except (TypeError, ValueError, RuntimeError, IndexError) as error:
+                raise TrtQuantError(
+                    f"it does not run on the inputs of {file} ({' '.join(str(error).split())[:300]})",
+                    where=source,
+                    remedy="Pass the model that was compiled, and if need be --inputs that it takes.",
+                ) from error
+    show(result.to_dict(), result, as_json=as_json)
+    if not result.passed:
+        raise typer.Exit(1)
+
+
+def _compiled_type(manifest: Manifest) -> str | None:
+    """Activations show the type that the checkpoint was loaded in. Outputs may have been cast to float32."""
+    stated = [layer.input_format for layer in manifest.report.layers]
+    stated += [entry.dtype for entry in (*manifest.inputs, *manifest.outputs.values()) if entry]
+    return next((name for name in (*FLOAT_TYPES[1:], FLOAT_TYPES[0]) if name in stated), None)

@@ -1,0 +1,1 @@
+"""Packages engines for TorchServe and Triton. Only what runs inside TorchServe loads torch."""

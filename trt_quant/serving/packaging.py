@@ -1,0 +1,57 @@
+"""What the packages for all servers have in common."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.saving.atomic import as_path
+
+
+@dataclass(frozen=True)
+class Wishes:
+    name: str
+    max_batch: int | None
+    max_delay_ms: int
+
+    def __post_init__(self) -> None:
+        # It becomes part of a path and of a URL.
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", self.name):
+            raise TrtQuantError(
+                f"{self.name!r:.120} can't name a model",
+                remedy="Start --name with a letter or digit, followed by up to 99 of those or of '_.-'.",
+            )
+
+    def batch_within(self, largest: int) -> int:
+        if self.max_batch is not None and self.max_batch > largest:
+            raise TrtQuantError(
+                f"the engine takes batches of up to {largest}, not {self.max_batch}",
+                remedy="Lower --max-batch, or compile with a wider range.",
+            )
+        return self.max_batch or largest
+
+
+@dataclass(frozen=True)
+class Package:
+    """`command` starts the server, and `unbatched_reason` says why it does not gather requests."""
+
+    name: str
+    files: list[str]
+    max_batch: int
+    unbatched_reason: str | None
+    command: str
+
+
+def make_folder(path: str, *inner: str) -> Path:
+    folder = as_path(path).joinpath(*inner)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TrtQuantError(
+            f"this folder can't be made ({error.strerror})",
+            where=str(folder),
+            remedy="Give -o another place.",
+        ) from error
+    return folder

@@ -1,0 +1,131 @@
+"""Answers a batch of requests with as few runs of the engine as their shapes allow."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.runtime.compiled import CompiledModule
+from trt_quant.runtime.program import Reference
+from trt_quant.runtime.signature import TensorSpec
+from trt_quant.serving.batching import why_no_batch_dimension, why_rows_interact
+from trt_quant.serving.messages import read_request, write_answer
+
+Tensors = Mapping[str, Tensor]
+
+_logger = logging.getLogger(__name__)
+
+
+class Answer(NamedTuple):
+    """`batch` counts the requests that shared the run."""
+
+    status: int
+    body: bytes
+    batch: int = 1
+
+
+class Service:
+    def __init__(self, compiled: CompiledModule, simulate: bool, max_response_bytes: int) -> None:
+        self._compiled = compiled
+        self._call = compiled.simulate if simulate else compiled
+        self._max_response_bytes = max_response_bytes
+        self._specs = [spec for spec in compiled._signature.inputs if isinstance(spec, TensorSpec)]
+        known = {
+            spec.name: spec
+            for specs in (self._specs, *(e.outputs for e in compiled.engines))
+            for spec in specs
+        }
+        outputs = {
+            item.name: known.get(item.name)
+            for item in compiled._program.outputs
+            if isinstance(item, Reference)
+        }
+        self.unbatched_reason = why_no_batch_dimension(self._specs, outputs) or why_rows_interact(
+            compiled.report
+        )
+
+    def answer(self, bodies: Sequence[Any]) -> list[Answer]:
+        """A bad request gets its own error, and the others get their answers."""
+        answers, requests = {}, {}
+        for index, body in enumerate(bodies):
+            try:
+                tensors = read_request(body, self._specs)
+                self._compiled._signature.flatten((), self._compiled._signature.arguments_from(tensors))
+                requests[index] = tensors
+            except TrtQuantError as error:
+                answers[index] = _refusal(400, error)
+        for group in self._groups(requests):
+            answers.update(
+                zip(group, self._answer_together([requests[index] for index in group]), strict=True)
+            )
+        return [answers[index] for index in range(len(bodies))]
+
+    def _groups(self, requests: Mapping[int, Tensors]) -> Iterator[list[int]]:
+        """Requests whose shapes differ only in their rows. Padding is left to the client."""
+        if self.unbatched_reason is not None:
+            yield from ([index] for index in requests)
+            return
+        filling: dict[Any, list[int]] = defaultdict(list)
+        for index, tensors in requests.items():
+            shapes = tuple(tensor.shape[1:] for tensor in tensors.values())
+            if (
+                sum(_rows(requests[member]) for member in (*filling[shapes], index))
+                > self._specs[0].max_shape[0]
+            ):
+                yield filling.pop(shapes)
+            filling[shapes].append(index)
+        yield from filling.values()
+
+    def _answer_together(self, requests: list[Tensors]) -> list[Answer]:
+        try:
+            return [self._as_answer(output, len(requests)) for output in self._run(requests)]
+        except Exception as error:
+            if len(requests) > 1:
+                return [answer for request in requests for answer in self._answer_together([request])]
+            # Such as a token beyond the vocabulary.
+            if isinstance(error, TrtQuantError | IndexError):
+                return [_refusal(422, error)]
+            _logger.exception("The model failed on a request")
+            return [_refusal(500, "The model failed on this request. See the server's log.")]
+
+    def _run(self, requests: list[Tensors]) -> list[Any]:
+        arguments_from = self._compiled._signature.arguments_from
+        if len(requests) == 1:
+            return [self._call(**arguments_from(requests[0]))]
+        joined = {name: torch.cat([request[name] for request in requests]) for name in requests[0]}
+        leaves, structure = pytree.tree_flatten(self._call(**arguments_from(joined)))
+        rows = [_rows(request) for request in requests]
+        pieces = [
+            leaf.cpu().split(rows) if isinstance(leaf, Tensor) else [leaf] * len(rows) for leaf in leaves
+        ]
+        return [structure.unflatten(own) for own in zip(*pieces, strict=True)]
+
+    def _as_answer(self, output: Any, batch: int) -> Answer:
+        # A number takes two bytes at least, so most that is too large is refused before it is written.
+        count = sum(leaf.numel() for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor))
+        if (
+            2 * count <= self._max_response_bytes
+            and len(body := write_answer(output)) <= self._max_response_bytes
+        ):
+            return Answer(200, body, batch)
+        error = TrtQuantError(
+            f"the answer has {count} numbers, and would be longer than {self._max_response_bytes} bytes",
+            remedy="Send less, or raise --max-response-bytes and TorchServe's max_response_size.",
+        )
+        return _refusal(413, error)
+
+
+def _rows(tensors: Tensors) -> int:
+    return len(next(iter(tensors.values())))
+
+
+def _refusal(status: int, error: object) -> Answer:
+    return Answer(status, json.dumps({"error": str(error)}).encode())
