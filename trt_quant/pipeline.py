@@ -9,6 +9,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from trt_quant import reporting
+from trt_quant.advising import advise
+from trt_quant.advising.inspector import with_precisions
 from trt_quant.building import build_program
 from trt_quant.detection import sources_of
 from trt_quant.exporting.examples import make_examples
@@ -45,8 +47,9 @@ def run_pipeline(
     layers = reporting.collect_layers(graph, split)
     reporting.check_modes(layers, require_native=require_native)
     program = build_program(graph, split.stages, exported, toolchain, settings, progress)
+    layers = with_precisions(layers, graph, program.engines)
     report = Report(
-        sources=[source.name for source in sources],
+        sources=[source.name for source in sources or sources_of(exported.program)],
         tensorrt=toolchain.name,
         targets=toolchain.targets,
         layers=[layer for layer in layers if layer.kind != "embedding"],
@@ -57,5 +60,6 @@ def run_pipeline(
         plan_bytes=sum(len(engine.plan) for engine in program.engines),
         weight_bytes=reporting.weight_bytes(graph),
         seconds=progress.seconds,
+        advice=advise(graph, split, exported.ranges, toolchain, [engine.plan for engine in program.engines]),
     )
     return CompiledModule(program, exported.signature, report)

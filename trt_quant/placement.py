@@ -16,6 +16,9 @@ from torch import Tensor, fx
 SMALLEST_WIDTH = 16
 """Tensor cores work on tiles of this many channels, and pad anything narrower."""
 
+COMPUTE_BOUND_ROWS = 256
+"""From about this many rows on, a matmul waits for arithmetic and no longer for its weight."""
+
 KERNEL_SOURCE_BYTES = 135_000
 """What each distinct generated kernel adds to a TensorRT-RTX plan, at most."""
 

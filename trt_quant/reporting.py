@@ -61,11 +61,7 @@ def check_modes(layers: Sequence[Layer], *, require_native: bool) -> None:
         layer
         for layer in layers
         if layer.mode == "emulated"
-        or (
-            require_native
-            and layer.mode == "torch"
-            and not layer.weight_format.startswith(("float", "bfloat"))
-        )
+        or (require_native and layer.mode == "torch" and not layer.has_float_weight)
     ]
     if not missed:
         return

@@ -28,9 +28,10 @@ class _Observer(ObserverBase):  # type: ignore[misc]
         self.format = Format(ELEMENTS[settings.format], code_range=(self.quant_min, self.quant_max))
 
     def scale_for(self, limit: Tensor) -> Tensor:
-        """TensorRT takes positive scales only, and any of them suits a tensor of zeros."""
+        """TensorRT takes positive scales only, so a channel of zeros borrows the smallest."""
         scale = limit.float() / self.quant_max
-        return torch.where(scale < torch.finfo(torch.float32).tiny, 1.0, scale)
+        is_zero = scale < torch.finfo(torch.float32).tiny
+        return torch.where(is_zero, torch.where(is_zero, 1.0, scale).min(), scale)
 
     def extra_repr(self) -> str:
         return f"{self.settings.format}, for {self.where}"

@@ -19,6 +19,8 @@ class Layer:
         weight_format: Of the second operand, also where that is an activation.
         weight_bytes: Packed values and scales.
         multiply_adds: At the example's shapes.
+        weight_sqnr_db: The packed weight's signal to rounding noise, estimated from its codes and scales.
+        precision: The input type of the kernel that TensorRT picked. Known only after a build on a GPU.
     """
 
     name: str
@@ -29,6 +31,12 @@ class Layer:
     weight_format: str
     weight_bytes: int
     multiply_adds: int
+    weight_sqnr_db: float | None = None
+    precision: str | None = None
+
+    @property
+    def has_float_weight(self) -> bool:
+        return self.weight_format.startswith(("float", "bfloat"))
 
 
 @dataclass(frozen=True)
@@ -38,3 +46,21 @@ class Fallback:
     name: str
     operator: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Something that will cost speed.
+
+    Attributes:
+        name: The path of the module; empty for the model itself.
+        kind: A fixed name for the problem, such as "float_skip".
+        share: Of the model's multiply-adds, in the layers that it slows.
+        change: What to do about it.
+    """
+
+    name: str
+    kind: str
+    share: float
+    problem: str
+    change: str

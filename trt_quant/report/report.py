@@ -66,7 +66,7 @@ class Report:
         return cls(**fields)
 
     def save_html(self, path: str | os.PathLike[str], verification: Verification | None = None) -> None:
-        """Write one page that needs no other file. With `verify`'s result it also plots the measured errors."""
+        """Write one page that needs no other file. `verify`'s result adds plots of measured errors."""
         from trt_quant.report.html import write_page
         from trt_quant.report.page import report_page
 

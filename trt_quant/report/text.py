@@ -12,15 +12,19 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from trt_quant.report.layer import Advice
     from trt_quant.report.report import Report
 
 _MODE_STYLES = {"native": "green", "weight_only": "green", "emulated": "yellow", "torch": "red"}
 _PLAIN_WIDTH = 1000
+_NAMES_SHOWN = 4
 
 
 def render(report: Report) -> Group:
     layers = [*report.embeddings, *report.layers]
     reasons = list(dict.fromkeys(layer.reason for layer in layers if layer.reason))
+    on_gpu = any(layer.precision for layer in layers)
+    headings = ["Layer", "Kind", "Input", "Weight", "Bytes", "Mode", *(["Kernel"] if on_gpu else [])]
     rows = [
         (
             layer.name or "(model)",
@@ -32,25 +36,52 @@ def render(report: Report) -> Group:
                 layer.mode + (f" ({reasons.index(layer.reason) + 1})" if layer.reason else ""),
                 _MODE_STYLES.get(layer.mode, ""),
             ),
+            *([layer.precision or ""] if on_gpu else []),
         )
         for layer in layers
     ]
-    notes = [Text(f"({number}) {reason}") for number, reason in enumerate(reasons, 1)]
-    parts = [table(("Layer", "Kind", "Input", "Weight", "Bytes", "Mode"), rows), *notes] if rows else []
+    notes = [Text(printable(f"({number}) {reason}")) for number, reason in enumerate(reasons, 1)]
+    parts = [table(headings, rows), *notes] if rows else []
     if report.fallbacks:
         fallbacks = [(entry.name or "(model)", entry.operator, entry.reason) for entry in report.fallbacks]
         parts.append(table(("Left to PyTorch", "Operator", "Reason"), dict.fromkeys(fallbacks)))
-    return Group(*parts, *map(Text, _summary(report)))
+    return Group(*parts, *(Text(printable(line)) for line in summary(report)), *_advice(report))
 
 
-def _summary(report: Report) -> Iterator[str]:
+def group_advice(advice: Iterable[Advice]) -> list[tuple[Advice, float, list[str]]]:
+    """Entries that say the same, as one of them, their summed share and their modules; the largest first."""
+    groups: dict[tuple[str, str], list[Advice]] = {}
+    for entry in advice:
+        groups.setdefault((entry.problem, entry.change), []).append(entry)
+    merged = [
+        (
+            group[0],
+            min(sum(e.share for e in group), 1.0),
+            list(dict.fromkeys(e.name or "(model)" for e in group)),
+        )
+        for group in groups.values()
+    ]
+    return sorted(merged, key=lambda item: -item[1])
+
+
+def _advice(report: Report) -> Iterator[Text]:
+    if report.advice:
+        yield Text("\nWhat will cost speed, with its share of the multiply-adds:", "bold")
+    for entry, share, names in group_advice(report.advice):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        yield Text(printable(f"{share:6.1%}  {', '.join(names[:_NAMES_SHOWN])}{more}"), "yellow")
+        yield from (Text(printable(f"{'':8}{line}")) for line in (entry.problem, entry.change))
+
+
+def summary(report: Report) -> Iterator[str]:
     if report.unused_quantizers:
         yield "Enabled quantizers that never ran: " + ", ".join(report.unused_quantizers)
     if shares := [f"{share:.1%} {mode}" for mode, share in report.shares.items() if share]:
         yield "Multiply-adds: " + ", ".join(shares)
     yield (
-        f"{report.engine_count} engine{'s' * (report.engine_count != 1)}, {format_bytes(report.plan_bytes)} of plan "
-        f"for {format_bytes(report.weight_bytes)} of weights; {report.tensorrt} for {', '.join(report.targets)}"
+        f"{report.engine_count} engine{'s' * (report.engine_count != 1)}, "
+        f"{format_bytes(report.plan_bytes)} of plan for {format_bytes(report.weight_bytes)} of weights; "
+        f"{report.tensorrt} for {', '.join(report.targets)}"
     )
 
 
@@ -59,11 +90,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
     for heading in headings:
         result.add_column(heading, overflow="fold")
     for row in rows:
-        result.add_row(*(Text(_printable(cell)) if isinstance(cell, str) else cell for cell in row))
+        result.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
     return result
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else text.encode("unicode_escape").decode()
 
 

@@ -22,8 +22,9 @@ from trt_quant.runtime.checkpoint import Checkpoint
 from trt_quant.runtime.compiled import CompiledModule
 from trt_quant.runtime.engine import Engine
 from trt_quant.simulator import Simulation
-from trt_quant.verification.recording import record
-from trt_quant.verification.result import LayerCheck, Verification
+from trt_quant.verification.ranking import RANKED_KINDS, float_values
+from trt_quant.verification.recording import after_batch_norm, record
+from trt_quant.verification.result import LayerCheck, LayerError, Verification
 
 _LAYER_KINDS = ("matmul", "convolution", "attention")
 _REQUIRED_DB = {torch.float32: 70.0, torch.float16: 55.0, torch.bfloat16: 40.0}
@@ -36,8 +37,13 @@ def verify(
     compiled: CompiledModule,
     inputs: Any = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
+    *,
+    float_model: nn.Module | ExportedProgram | None = None,
 ) -> Verification:
-    """Check on the CPU that the compiled networks compute what the model computes on these inputs."""
+    """Check on the CPU that the compiled networks compute what the model computes on these inputs.
+
+    With `float_model`, the model before quantization, the result also ranks the layers by what they lose.
+    """
     if not isinstance(compiled, CompiledModule):
         raise TrtQuantError(
             f"`compiled` is a {type(compiled).__name__}", remedy="Call verify(model, compiled, inputs)."
@@ -45,8 +51,13 @@ def verify(
     args, kwargs = as_arguments(inputs, kwarg_inputs)
     flat_inputs = compiled._signature.flatten(args, kwargs)
     wanted = {checkpoint for engine in compiled.engines for checkpoint in engine._checkpoints}
+    if float_model is not None:
+        wanted |= set(map(after_batch_norm, wanted))
     with quiet():
         expected, values = record(model, args, kwargs, wanted)
+        in_float = {} if float_model is None else float_values(float_model, args, kwargs, values)
+    pairs = _Run(compiled, flat_inputs, expected, in_float, tie_bias=0).pairs if in_float else []
+    errors = [LayerError(name, kind, sqnr_db(*both)) for name, kind, *both in pairs if kind in RANKED_KINDS]
     exact = _Run(compiled, flat_inputs, expected, values, tie_bias=0)
     checks = exact.checks()
     if not all(check.passed for check in checks):
@@ -55,6 +66,7 @@ def verify(
     return Verification(
         [check for check in checks if check.kind in _LAYER_KINDS],
         [check for check in checks if check.kind not in _LAYER_KINDS],
+        sorted(errors, key=lambda error: error.sqnr_db),
     )
 
 

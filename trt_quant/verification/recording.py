@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from trt_quant.detection import sources_of
 from trt_quant.detection.source import Source
@@ -47,6 +48,11 @@ def record(
     return output, recorder.values
 
 
+def after_batch_norm(layer: Checkpoint) -> Checkpoint:
+    """The result of a batch norm that reads the layer's. The network has no such checkpoint."""
+    return layer._replace(kind=f"{layer.kind}, normalised")
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, sources: Sequence[Source], wanted: Collection[Checkpoint]) -> None:
         super().__init__()
@@ -55,6 +61,7 @@ class _Recorder(TorchFunctionMode):
         self._sources = sources
         self._wanted = wanted
         self._seen: Counter[tuple[str, str]] = Counter()
+        self._places = WeakTensorKeyDictionary()
 
     def enter(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         self.paths.append(path)
@@ -67,6 +74,11 @@ class _Recorder(TorchFunctionMode):
         place = self.paths[-1], kind
         checkpoint = Checkpoint(*place, self._seen[place])
         self._seen[place] += 1
+        if kind in ("matmul", "convolution") and isinstance(value, Tensor):
+            self._places[value] = checkpoint
+        self._store(checkpoint, value)
+
+    def _store(self, checkpoint: Checkpoint, value: Any) -> None:
         if checkpoint in self._wanted and isinstance(value, Tensor):
             # A copy, because the model may go on to change it in place.
             self.values[checkpoint] = value.detach().to("cpu", copy=True)
@@ -84,6 +96,10 @@ class _Recorder(TorchFunctionMode):
             result = function(*args, **kwargs)
         if kind not in (None, "quantizer"):
             self.keep(kind, result)  # type: ignore[arg-type]
+        elif "batch_norm" in getattr(function, "__name__", "") and args and args[0] in self._places:
+            self._store(
+                after_batch_norm(self._places[args[0]]), result[0] if type(result) is tuple else result
+            )
         return result
 
 

@@ -9,7 +9,9 @@ from typing import Any
 from rich.console import Group
 from rich.text import Text
 
-from trt_quant.report.text import as_plain_text, table
+from trt_quant.report.text import as_plain_text, printable, table
+
+_RANKS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,25 @@ class LayerCheck:
         return self.sqnr_db >= self.required_db
 
 
+@dataclass(frozen=True)
+class LayerError:
+    """What quantization costs in a layer: its result against the float layer's, on the same input."""
+
+    name: str
+    kind: str
+    sqnr_db: float
+
+
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """`layers` has the convolutions and matmuls, and `others` the values between them and the outputs."""
+    """`layers` has the convolutions and matmuls, and `others` the values between them and the outputs.
+
+    `ranking` is filled if `verify` got the float model, with the layer that loses most first.
+    """
 
     layers: list[LayerCheck]
     others: list[LayerCheck]
+    ranking: list[LayerError] = dataclasses.field(default_factory=list)
 
     @property
     def failures(self) -> list[LayerCheck]:
@@ -54,7 +69,8 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         groups = {"layers": self.layers, "others": self.others}
-        return {"passed": self.passed} | {
+        ranking = [dataclasses.asdict(error) for error in self.ranking]
+        return {"passed": self.passed, "ranking": ranking} | {
             name: [{**dataclasses.asdict(check), "passed": check.passed} for check in checks]
             for name, checks in groups.items()
         }
@@ -77,7 +93,13 @@ class Verification:
         names = ", ".join(dict.fromkeys(check.name or "(model)" for check in self.failures))
         count = len(self.layers) + len(self.others)
         verdict = f"Verification failed at {names}" if names else f"Verification passed: {count} values agree"
-        return Group(table(("Layer", "Kind", "Agreement", "Required", ""), rows), Text(verdict))
+        parts = [table(("Layer", "Kind", "Agreement", "Required", ""), rows), Text(printable(verdict))]
+        if self.ranking:
+            worst = [
+                (e.name or "(model)", e.kind, f"{e.sqnr_db:.1f} dB") for e in self.ranking[:_RANKS_SHOWN]
+            ]
+            parts += [Text(), table(("Most changed by quantization", "Kind", "Against float"), worst)]
+        return Group(*parts)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return as_plain_text(self)

@@ -13,7 +13,8 @@ from trt_quant import capabilities
 from trt_quant.capabilities import Mode, Operation
 from trt_quant.exporting.shapes import ShapeRanges
 from trt_quant.formats import Format, PackedWeight
-from trt_quant.lowering.graph import Graph, aten, fake_of, module_path
+from trt_quant.formats.noise import estimate_sqnr_db
+from trt_quant.lowering.graph import Graph, aten, fake_of, module_path, named_arguments
 from trt_quant.lowering.quantizer import EMULATED, Quantizer
 from trt_quant.lowering.storage import Storage
 from trt_quant.lowering.weights import read_weight
@@ -26,7 +27,7 @@ LAYER = "layer"
 DIRECT = "direct"
 """A key in `Node.meta`: nothing may come between this layer and the dequantizes of its operands."""
 
-MOVEMENTS = (
+_VIEWS = (
     aten.reshape.default,
     aten.permute.default,
     aten.expand.default,
@@ -36,8 +37,9 @@ MOVEMENTS = (
     aten.slice.Tensor,
     aten.select.int,
 )
+_COPIES = (aten.cat.default, aten.index.Tensor, aten.flip.default, aten.slice_scatter.default, aten.copy.default)
 _SEEN_THROUGH_BY_THE_BUILDER = (
-    *MOVEMENTS,
+    *_COPIES,
     aten.relu.default,
     aten.max_pool2d.default,
     aten.max_pool3d.default,
@@ -46,6 +48,13 @@ _SEEN_THROUGH_BY_THE_BUILDER = (
     aten._to_copy.default,
     aten.constant_pad_nd.default,
 )
+
+
+def is_movement(node: fx.Node) -> bool:
+    """Whether it gives the same result before a per-tensor quantizer as after it."""
+    if node.target is aten.constant_pad_nd.default:
+        return bool(named_arguments(node)["value"] == 0)
+    return node.target in _VIEWS or str(node.target).startswith(("aten.reflection_pad", "aten.replication_pad"))
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class Context:
 
     def operand(self, node: Any) -> Operand:
         origin, views = node, []
-        while origin.target in MOVEMENTS:
+        while is_movement(origin):
             views.insert(0, origin)
             origin = origin.args[0]
         quantizer = Quantizer.of(self.graph, origin)
@@ -115,12 +124,20 @@ class Context:
         """The operand, with no Q/DQ that the builder would try to fuse into the layer, and fail."""
         if operand.quantizer is not None and operand.is_in_reach and operand.weight is None:
             return operand.quantizer.again(self.unquantized(operand), emulated=True).node
-        origin: Any = operand.node
-        while getattr(origin, "target", None) in _SEEN_THROUGH_BY_THE_BUILDER:
-            origin = origin.args[0]
-        if Quantizer.of(self.graph, origin):
-            origin.meta[EMULATED] = True
+        for quantizer in self._quantizers_behind(operand.node, _SEEN_THROUGH_BY_THE_BUILDER):
+            quantizer.node.meta[EMULATED] = True
         return operand.node
+
+    def _quantizers_behind(self, node: fx.Node, through: tuple[Any, ...]) -> list[Quantizer]:
+        found, pending, seen = [], [node], {node}
+        while pending:
+            current = pending.pop()
+            if quantizer := Quantizer.of(self.graph, current):
+                found.append(quantizer)
+            elif is_movement(current) or current.target in through:
+                pending += [argument for argument in current.all_input_nodes if argument not in seen]
+                seen.update(current.all_input_nodes)
+        return found
 
     def judge(self, operation: Operation, first: Operand, second: Operand) -> tuple[Mode, str | None]:
         if first.weight is not None and second.weight is None:
@@ -130,6 +147,8 @@ class Context:
         mode, reason = capabilities.judge(
             operation, first.format, second.format, self.toolchain, other_is_weight=is_weight
         )
+        if mode == "weight_only" and self._quantizers_behind(first.node, _COPIES):
+            return "emulated", "the input is put together after it was quantized"
         if mode == "native" and not (first.is_in_reach and second.is_in_reach):
             return "emulated", "a reshape stands between the layer and an operand with several scales"
         if mode == "native" and (second.requantized or first.weight):
@@ -159,6 +178,7 @@ class Context:
             weight_format=second.describe() or _type_name(second.node),
             weight_bytes=weight_bytes,
             multiply_adds=math.prod(self.ranges.usual(size) for size in multiplied),
+            weight_sqnr_db=estimate_sqnr_db(held.weight) if held and held.weight else None,
         )
 
 

@@ -1,0 +1,66 @@
+"""What every check looks at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from trt_quant import placement, reporting
+from trt_quant.exporting.shapes import ShapeRanges
+from trt_quant.lowering.graph import Graph, module_path
+from trt_quant.lowering.layers.operands import LAYER
+from trt_quant.lowering.partition import Partition
+from trt_quant.lowering.quantizer import Quantizer
+from trt_quant.report import Advice, Layer
+from trt_quant.targets import Toolchain
+
+
+class Scene:
+    """`layers` has each convolution, matmul and attention; `flow.layers` the fully quantized ones."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        partition: Partition,
+        ranges: ShapeRanges,
+        toolchain: Toolchain,
+        plans: Sequence[bytes],
+    ) -> None:
+        self.graph, self.partition, self.ranges = graph, partition, ranges
+        self.toolchain, self.plans = toolchain, plans
+        nodes = [node for node in graph.calls() if LAYER in node.meta]
+        entries = dict(zip(nodes, reporting.collect_layers(graph, partition), strict=True))
+        self.layers: dict[fx.Node, Layer] = {n: e for n, e in entries.items() if e.kind != "embedding"}
+        self.has_packed_weights = any(e.weight_bytes and not e.has_float_weight for e in entries.values())
+        self.flow = placement.Dataflow(graph.fx, self.is_quantizer)
+        self.flow.layers = {
+            node for node, layer in self.layers.items() if layer.mode in ("native", "emulated")
+        }
+        self._work = sum(layer.multiply_adds for layer in self.layers.values()) or 1
+
+    def is_quantizer(self, node: fx.Node) -> bool:
+        return Quantizer.of(self.graph, node) is not None
+
+    def in_mode(self, *modes: str) -> list[tuple[fx.Node, Layer]]:
+        return [(node, layer) for node, layer in self.layers.items() if layer.mode in modes]
+
+    def share_of(self, *nodes: fx.Node | None) -> float:
+        return sum(self.layers[node].multiply_adds for node in nodes if node in self.layers) / self._work
+
+    def advice(self, node: fx.Node, kind: str, problem: str, change: str) -> Advice:
+        return Advice(module_path(node), kind, self.share_of(node), problem, change)
+
+    def nearest_layer(self, node: fx.Node) -> fx.Node | None:
+        """Upstream, along the longest path."""
+        while node not in self.layers:
+            before = self.flow.activations(node)
+            if not before:
+                return None
+            node = max(before, key=self.flow.depths.__getitem__)
+        return node
+
+
+def family_of(described: str | None) -> str:
+    """``int8`` for ``int8 per channel``."""
+    return (described or "").partition(" ")[0].rstrip(",")

@@ -1,0 +1,133 @@
+"""A report as one HTML page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.report import html
+from trt_quant.report.html import Bar, Markup, element
+from trt_quant.report.text import format_bytes, group_advice, summary
+
+if TYPE_CHECKING:
+    from trt_quant.report import Layer, Report
+    from trt_quant.verification import Verification
+
+_MODE_COLOURS = {"native": html.GREEN, "weight_only": html.BLUE, "emulated": html.ORANGE, "torch": html.RED}
+_NAMES_SHOWN = 3
+_LENGTH = "A bar's length is the noise's amplitude, so longer is worse."
+
+
+def report_page(report: Report, verification: Verification | None) -> Markup:
+    if verification is not None and not hasattr(verification, "ranking"):
+        raise TrtQuantError(
+            f"`verification` is a {type(verification).__name__}",
+            remedy="Pass what trt_quant.verify() returns.",
+        )
+    layers = [*report.embeddings, *report.layers]
+    sources = f"Quantized by: {', '.join(report.sources)}" if report.sources else "Not quantized"
+    return html.page(
+        "Compilation report",
+        *(element("p", line) for line in (sources, *summary(report))),
+        *_advice(report),
+        *_bytes(layers),
+        *(_measured_errors(verification) if verification is not None else ()),
+        *_estimated_errors(layers),
+        *_tables(report, layers),
+    )
+
+
+def _section(title: str, note: str, bars: Sequence[Bar], full: float = 0) -> Iterator[Markup]:
+    if bars:
+        yield from (
+            element("h2", title),
+            element("p", note, class_="note"),
+            html.bar_chart(title, bars, full),
+        )
+
+
+def _advice(report: Report) -> Iterator[Markup]:
+    yield element("h2", "What will cost speed")
+    rows = [
+        (f"{share:.1%}", _names(names), entry.problem, entry.change)
+        for entry, share, names in group_advice(report.advice)
+    ]
+    yield (
+        html.table(("Work", "Modules", "Problem", "Change"), rows) if rows else element("p", "Nothing found.")
+    )
+
+
+def _names(names: Sequence[str]) -> Markup:
+    shown, rest = (
+        [element("code", name) for name in part] for part in (names[:_NAMES_SHOWN], names[_NAMES_SHOWN:])
+    )
+    if rest:
+        shown.append(element("details", element("summary", f"{len(rest)} more"), *rest))
+    return element("div", *shown)
+
+
+def _layer_bar(layer: Layer, value: float, text: str) -> Bar:
+    return Bar(layer.name or "(model)", value, text, _MODE_COLOURS.get(layer.mode, html.GREY), layer.mode)
+
+
+def _bytes(layers: Sequence[Layer]) -> Iterator[Markup]:
+    bars = [
+        _layer_bar(one, one.weight_bytes, format_bytes(one.weight_bytes))
+        for one in layers
+        if one.weight_bytes
+    ]
+    return _section(
+        "Bytes by layer", "Weights with their scales. A tied weight shows in each of its layers.", bars
+    )
+
+
+def _amplitude(sqnr_db: float) -> float:
+    """Noise as large as the signal fills the plot, and no more."""
+    return float(10 ** (-max(sqnr_db, 0) / 20))
+
+
+def _estimated_errors(layers: Sequence[Layer]) -> Iterator[Markup]:
+    figures = [(layer, layer.weight_sqnr_db) for layer in layers if layer.weight_sqnr_db is not None]
+    bars = [_layer_bar(layer, _amplitude(figure), f"{figure:.1f} dB") for layer, figure in figures]
+    note = f"Signal to rounding noise, estimated from each weight's codes and scales. {_LENGTH}"
+    return _section("Weight error by layer", note, bars)
+
+
+def _measured_errors(verification: Verification) -> Iterator[Markup]:
+    bars = [
+        Bar(e.name or "(model)", _amplitude(e.sqnr_db), f"{e.sqnr_db:.1f} dB") for e in verification.ranking
+    ]
+    note = f"Each layer against the float layer, on the same input, the worst first. {_LENGTH}"
+    yield from _section("Quantization error by layer", note, bars)
+    bars = [
+        Bar(
+            check.name or "(model)",
+            _amplitude(check.sqnr_db) / _amplitude(check.required_db) if check.passed else 1,
+            f"{check.sqnr_db:.1f} dB",
+            *((html.GREEN, "passed") if check.passed else (html.RED, "failed")),
+        )
+        for check in (*verification.layers, *(check for check in verification.others if not check.passed))
+    ]
+    verdict = "passed" if verification.passed else "failed"
+    note = f"The network against the quantized model: verification {verdict}. A full bar is a failure."
+    yield from _section("Conversion error by layer", note, bars, full=1)
+
+
+def _tables(report: Report, layers: Sequence[Layer]) -> Iterator[Markup]:
+    columns = {
+        "Layer": [element("code", layer.name or "(model)") for layer in layers],
+        "Kind": [layer.kind for layer in layers],
+        "Input": [layer.input_format or "" for layer in layers],
+        "Weight": [layer.weight_format for layer in layers],
+        "Mode": [layer.mode for layer in layers],
+        "Kernel": [layer.precision or "" for layer in layers],
+        "Reason": [layer.reason or "" for layer in layers],
+    }
+    if filled := {heading: cells for heading, cells in columns.items() if any(cells)}:
+        yield element("h2", "Layers")
+        yield html.table(list(filled), zip(*filled.values(), strict=True))
+    if report.fallbacks:
+        rows = ((element("code", e.name or "(model)"), e.operator, e.reason) for e in report.fallbacks)
+        yield element("h2", "Left to PyTorch")
+        yield html.table(("Module", "Operator", "Reason"), dict.fromkeys(rows))
