@@ -67,8 +67,9 @@ def make_examples(
         if isinstance(leaf, Input):
             examples.append(_example(leaf, _device_of(model)))
             if leaf.dynamic_axes:
+                # Export would take a size that is at most 2 for a constant.
                 ranges[examples[-1]] = {
-                    axis: Dim.DYNAMIC(max=leaf.max_shape[axis]) for axis in leaf.dynamic_axes
+                    axis: Dim.DYNAMIC(max=max(leaf.max_shape[axis], 3)) for axis in leaf.dynamic_axes
                 }
         elif isinstance(leaf, Tensor):
             # A new tensor each, or export would merge two arguments that were given the same example.

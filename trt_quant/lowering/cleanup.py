@@ -25,6 +25,18 @@ def count_slices_from_the_start(graph: Graph) -> None:
                 node.args, node.kwargs = tuple(arguments.values()), {}
 
 
+def spell_out_inferred_sizes(graph: Graph) -> None:
+    """Beside sizes that vary, TensorRT takes a reshape's -1 to vary too, and then refuses attention heads."""
+    for node in graph.calls(aten.reshape.default):
+        values, shape = node.args[0], node.args[1]
+        if isinstance(shape, list | tuple) and any(isinstance(size, fx.Node) for size in shape):
+            sizes = zip(shape, fake_of(node).shape, strict=True)
+            node.args = (
+                values,
+                [found if asked == -1 and type(found) is int else asked for asked, found in sizes],
+            )
+
+
 def truncate_double(graph: Graph) -> None:
     """Compute FP64 in FP32. The model's inputs and outputs keep their types."""
 

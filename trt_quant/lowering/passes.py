@@ -45,6 +45,7 @@ def lower(
     arrange_layers(graph, toolchain, exported.ranges)
     shape_microscaled_activations(graph)
     cleanup.count_slices_from_the_start(graph)
+    cleanup.spell_out_inferred_sizes(graph)
     # What the passes above added.
     simplify(graph)
     fold_constants(graph)
