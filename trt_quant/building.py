@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.node import map_arg
+from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
 import trt_quant.converters  # noqa: F401  (registers them)
@@ -56,7 +57,23 @@ def build_program(
         name = f"engine_{sum(isinstance(step, Engine) for step in steps)}"
         kept = {setting: getattr(settings, setting) for setting in RUNTIME_SETTINGS}
         steps.append(Engine(name, plan, inputs, outputs, toolchain, kept, network, checkpoints))
-    return _program(graph.fx, names, steps, constants)
+    program = _program(graph.fx, names, steps, constants)
+    _stop_sharing(program, exported)
+    return program
+
+
+def _stop_sharing(program: Program, exported: Exported) -> None:
+    """Copy what still lies in the model's own memory. Only now, when the builder has freed its copies."""
+    state = (*exported.program.state_dict.values(), *exported.program.constants.values())
+    theirs = {tensor.untyped_storage().data_ptr() for tensor in state if type(tensor) in (Tensor, Parameter)}
+    copies: dict[object, Tensor] = {}
+    layers = (layer for engine in program.engines for layer in engine._kept_network().layers)
+    holder: Any
+    for holder in (program.constants, *(layer.attributes for layer in layers)):
+        for name, item in holder.items():
+            if isinstance(item, Tensor) and item.untyped_storage().data_ptr() in theirs:
+                view = item.data_ptr(), item.dtype, item.shape, item.stride()
+                holder[name] = copies[view] = copies[view] if view in copies else item.clone()
 
 
 def _value_names(graph: Graph, exported: Exported) -> dict[fx.Node, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from trt_quant.exporting.examples import make_examples
 from trt_quant.exporting.export import export
 from trt_quant.lowering.partition import partition
 from trt_quant.lowering.passes import lower
+from trt_quant.lowering.rows import where_rows_mix
 from trt_quant.progress import Progress
 from trt_quant.report import Report
 from trt_quant.runtime.compiled import CompiledModule
@@ -62,4 +64,5 @@ def run_pipeline(
         seconds=progress.seconds,
         advice=advise(graph, split, exported.ranges, toolchain, [engine.plan for engine in program.engines]),
     )
-    return CompiledModule(program, exported.signature, report)
+    signature = dataclasses.replace(exported.signature, rows_mix_at=where_rows_mix(graph))
+    return CompiledModule(program, signature, report)

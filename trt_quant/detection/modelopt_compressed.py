@@ -37,9 +37,9 @@ def replace_compressed_weights(model: nn.Module) -> None:
                 packed = _read(weight, module._modules[quantizer_name], f"{path}.{name}")
                 shape = tuple(weight.metadata["shape"])
                 module._modules[quantizer_name] = _PackedInPlaceOfQuantizer(packed, shape)
-                # Past ModelOpt's own dict class, which would compress the stand-in.
+                # A plain dict, because ModelOpt's own would compress the stand-in.
                 stand_in = nn.Parameter(torch.empty(0, dtype=packed.dtype), requires_grad=False)
-                dict.__setitem__(module._parameters, name, stand_in)
+                vars(module)["_parameters"] = {**module._parameters, name: stand_in}
 
 
 def _read(weight: Any, quantizer: Any, where: str) -> PackedWeight:

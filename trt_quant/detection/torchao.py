@@ -18,7 +18,7 @@ class Torchao(Source):
     name = "torchao"
 
     def owns_model(self, model: nn.Module) -> bool:
-        return any(is_torchao_tensor(tensor) for tensor in (*model.parameters(), *model.buffers()))
+        return any(_quantized_tensors(module) for module in model.modules())
 
     def owns_operator(self, name: str) -> bool:
         return name == "export.access_subclass_inner_tensor"
@@ -27,9 +27,7 @@ class Torchao(Source):
     def exporting(self, model: nn.Module) -> Iterator[None]:
         """Swaps each subclass for a packed weight: traced, a subclass shows its kernel, not its recipe."""
         for path, module in list(model.named_modules()):
-            for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-                if tensor is None or not is_torchao_tensor(tensor):
-                    continue
+            for name, tensor in _quantized_tensors(module).items():
                 where = f"{path}.{name}".lstrip(".")
                 recipe = read_tensor(tensor, where)
                 attach_weight(module, recipe.weight, name)
@@ -54,3 +52,15 @@ class Torchao(Source):
         from trt_quant.detection.torchao_reference import reference_linear
 
         return reference_linear(named["input"], named["weight"], named["bias"])
+
+
+def _quantized_tensors(module: nn.Module) -> dict[str, Any]:
+    """Also those that ``unwrap_tensor_subclass`` has turned into parametrizations."""
+    parametrizations: Any = module._modules.get("parametrizations") or {}
+    unwrapped = [
+        name for name, steps in parametrizations.items() if type(steps[0]).__name__ == "UnwrapTensorSubclass"
+    ]
+    tensors = {**module._parameters, **module._buffers, **{name: getattr(module, name) for name in unwrapped}}
+    return {
+        name: tensor for name, tensor in tensors.items() if tensor is not None and is_torchao_tensor(tensor)
+    }

@@ -150,7 +150,7 @@ def _is_python_number(node: fx.Node) -> bool:
     return getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
 
 
-def _bounds(size: int | torch.SymInt) -> tuple[int, int | None] | None:
+def _bounds(size: Any) -> tuple[int, int | None] | None:
     if isinstance(size, int) or not size.node.expr.free_symbols:
         return None
     allowed = size.node.shape_env.bound_sympy(size.node.expr)

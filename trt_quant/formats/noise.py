@@ -37,4 +37,6 @@ def _steps(codes: Tensor, element: Element) -> Tensor:
     if element.is_integer:
         return torch.ones_like(codes)
     mantissa_bits, smallest = _FLOAT_GRIDS[element.name]
-    return (codes.abs().clamp(min=smallest).log2().floor() - mantissa_bits).exp2()
+    steps = (codes.abs().clamp(min=smallest).log2().floor() - mantissa_bits).exp2()
+    # The largest code is mostly a block's largest value, which its scale was chosen to hit.
+    return torch.where(codes.abs() == element.high, steps / 2, steps)

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from trt_quant.lowering.graph import Graph, aten, fake_of
+from trt_quant.lowering.own_decompositions import decompositions
 from trt_quant.lowering.support import why_not_convertible
 from trt_quant.lowering.tracing import splice, trace
 from trt_quant.upstream import registry
@@ -32,7 +33,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_copy.de
 
 
 def decompose(graph: Graph, settings: Any) -> None:
-    table = registry.decompositions(
+    table = decompositions(
         settings.enable_experimental_decompositions, settings.decompose_attention, settings.use_fp32_acc
     )
     simplify(graph)
@@ -83,15 +84,12 @@ def _expand(
         [fake for fake in fakes if isinstance(fake, torch.Tensor | torch.SymInt)]
     ):
         return
-    inner = registry.decompositions() if only_if_convertible else table
+    inner = decompositions() if only_if_convertible else table
     try:
-        traced, inputs = trace(
-            graph,
-            _decomposition(node.target, table.get(node.target, node.target)),
-            node.args,
-            node.kwargs,
-            inner,
-        )
+        function = _decomposition(node.target, table.get(node.target, node.target))
+        # A decomposition that branches on a dynamic size would be right for the example's size only.
+        with graph.shape_env.error_on_new_guards():
+            traced, inputs = trace(graph, function, node.args, node.kwargs, inner)
     except Exception:
         # Whatever can't be decomposed still runs, in PyTorch, and the report says so.
         return
@@ -119,4 +117,4 @@ def _decomposition(target: Any, function: Callable[..., Any]) -> Callable[..., A
 
 @functools.cache
 def _every_decomposition() -> Mapping[Any, Any]:
-    return {**all_decompositions, **registry.decompositions(attention=True)}
+    return {**all_decompositions, **decompositions(attention=True)}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate, map_arg
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ class Graph:
         owner: Any = fx.GraphModule(torch.nn.Module(), fx.Graph())
         self.fx = fx.Graph(owning_module=owner)
         self.fake_mode = fake_mode
+        self.shape_env = fake_mode.shape_env or ShapeEnv()
         self.device = device
         self.constants: dict[str, Tensor] = owner._buffers
         self.subgraphs: dict[str, fx.GraphModule] = {}
@@ -84,7 +86,8 @@ class Graph:
         map_arg((args, kwargs), inputs.append)  # type: ignore[arg-type,type-var]
         if is_foldable(target) and all(map(self.is_constant, inputs)):
             return self.as_nodes(target(*self.value(args), **self.value(kwargs)))
-        with self.fake_mode, enable_python_dispatcher():
+        # What shape inference asks about strides must not narrow the dynamic sizes.
+        with self.fake_mode, enable_python_dispatcher(), self.shape_env.suppress_guards():
             fake = target(*fake_of(args), **fake_of(kwargs))
         return self.add(target, args, kwargs, fake)
 

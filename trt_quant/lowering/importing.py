@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name, named_arguments
 from trt_quant.lowering.tracing import copy_attribute, is_mutating, splice
+from trt_quant.runtime.checkpoint import kind_of
 
 _TRAINING_FLAGS = {
     aten.dropout.default: "train",
@@ -35,7 +36,23 @@ def import_program(program: ExportedProgram) -> Graph:
         graph = _copy(program.run_decompositions({}))
         _leave_training_mode(graph)
     graph.remove_unused()
+    _check_operand_types(graph)
     return graph
+
+
+def _check_operand_types(graph: Graph) -> None:
+    """Export lets a matmul of two types through, though the model could not run."""
+    for node in graph.calls():
+        if kind_of(node.target) in ("matmul", "convolution"):
+            types = sorted(
+                {str(fake.dtype) for fake in fake_of(node.all_input_nodes) if isinstance(fake, Tensor)}
+            )
+            if len(types) > 1:
+                raise TrtQuantError(
+                    f"it gets both {' and '.join(types)}",
+                    where=module_name(node),
+                    remedy="Give the inputs the model's type, or cast the model.",
+                )
 
 
 def _copy(program: ExportedProgram) -> Graph:
@@ -161,11 +178,9 @@ def _may_alias(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return True
     returns_a_view = any(result.alias_info for result in node.target._schema.returns)
-    return (
-        returns_a_view
-        or torch.Tag.maybe_aliasing_or_mutating in node.target.tags
-        and "norm" not in str(node.target)
-    )
+    # Batch norm has that tag only for its running statistics.
+    is_suspect = torch.Tag.maybe_aliasing_or_mutating in node.target.tags and "norm" not in str(node.target)
+    return returns_a_view or is_suspect
 
 
 def _same_result_type(graph: Graph, twin: Any, node: fx.Node) -> bool:

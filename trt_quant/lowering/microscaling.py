@@ -12,6 +12,7 @@ from trt_quant.formats import FP8, PER_ROW, Format, arithmetic
 from trt_quant.formats.ops import FAKE_QUANTIZE
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name
 from trt_quant.lowering.quantizer import EMULATED, Quantizer, add_quantizer, quantizers
+from trt_quant.lowering.storage import padding_to_blocks
 from trt_quant.lowering.tracing import inline
 
 
@@ -29,8 +30,8 @@ def shape_microscaled_activations(graph: Graph) -> None:
         with graph.before(quantizer.node):
             if capabilities.dynamic_quantize_obstacle(quantizer.format):
                 graph.replace(quantizer.node, _in_ordinary_layers(graph, quantizer))
-            elif len(shape) != 2 or shape[-1] % extent:
-                graph.replace(quantizer.node, _on_a_matrix(graph, quantizer, -shape[-1] % extent))
+            elif (padding := padding_to_blocks(shape[-1], extent)) or len(shape) != 2:
+                graph.replace(quantizer.node, _on_a_matrix(graph, quantizer, padding))
     graph.remove_unused()
 
 

@@ -94,9 +94,11 @@ def _stages(graph: Graph, ranges: ShapeRanges, reasons: dict[fx.Node, str]) -> l
     for node in graph.fx.nodes:
         level = ready[node] = max((ready[argument] for argument in node.all_input_nodes), default=0)
         is_quantization = node.target is DEQUANTIZE or Quantizer.of(graph, node) is not None
-        if node.op == "get_attr" or _is_size(node, ranges):
-            repeated.add(node)
-        elif is_quantization and node not in reasons and output not in node.users:
+        if (
+            node.op == "get_attr"
+            or _is_size(node, ranges)
+            or (is_quantization and node not in reasons and output not in node.users)
+        ):
             repeated.add(node)
         elif node.op == "call_function":
             if node.target is not operator.getitem:

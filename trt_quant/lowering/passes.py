@@ -16,6 +16,7 @@ from trt_quant.lowering.importing import import_program
 from trt_quant.lowering.layers import arrange_layers
 from trt_quant.lowering.microscaling import shape_microscaled_activations
 from trt_quant.lowering.pooling import rewrite_pooling
+from trt_quant.lowering.projections import select_equal_parts
 from trt_quant.lowering.weights import pack_weights
 from trt_quant.targets import Toolchain
 
@@ -43,6 +44,7 @@ def lower(
     fold_constants(graph)
     toolchain = settle_targets(graph, toolchain, candidates=candidates)
     arrange_layers(graph, toolchain, exported.ranges)
+    select_equal_parts(graph)
     shape_microscaled_activations(graph)
     cleanup.count_slices_from_the_start(graph)
     cleanup.spell_out_inferred_sizes(graph)

@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from trt_quant import capabilities
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import FP8, INT4, MXFP8, PER_ROW, PER_TENSOR, WHOLE, PackedWeight, arithmetic
+from trt_quant.formats import FP8, INT4, INT8, MXFP8, PER_ROW, PER_TENSOR, WHOLE, PackedWeight, arithmetic
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.lowering.graph import Graph, aten, fake_of, module_name
 from trt_quant.lowering.quantizer import Quantizer
@@ -200,6 +200,11 @@ def with_positive_scales(weight: Any, where: str) -> PackedWeight:
     )
 
 
+def padding_to_blocks(size: int, extent: int) -> int:
+    """TensorRT wants whole blocks, and takes a single one for a scale per channel."""
+    return max(-size % extent, 2 * extent - size)
+
+
 def _as_matrix(weight: PackedWeight) -> Stored:
     """Two dimensions, with whole blocks along each row."""
     shape, format = weight.shape, weight.format
@@ -218,10 +223,14 @@ def _as_matrix(weight: PackedWeight) -> Stored:
             part = arithmetic.spread(part.reshape(*part.shape[:split], groups), leading, (*shape[:split], 1))
         return part.reshape(*part.shape[:split], groups).expand(*shape[:split], groups).reshape(rows, groups)
 
-    payload = weight.payload
-    if padding := groups * extent - columns:
+    payload, scale, block = weight.payload, for_each_row(weight.scale), (1, extent // repeats)
+    padding = padding_to_blocks(columns, extent) if format.is_microscaled else groups * extent - columns
+    if format.is_microscaled and groups == 1:
+        scale = scale.expand(rows, 2)
+    if format.element == INT4 and rows * (columns + padding) % 2:
+        format = format.replace(element=INT8)  # TensorRT takes no half byte at the end.
+    if padding or format.element != weight.format.element:
         payload = format.element.pack(F.pad(weight.codes().reshape(rows, columns), (0, padding)))
-    scale, block = for_each_row(weight.scale), (1, extent // repeats)
     if repeats > 1:
         scale = scale.repeat_interleave(repeats, 1)
     elif groups == 1 and not format.is_microscaled and (format.element != INT4 or extent % 64):
@@ -252,7 +261,7 @@ def _as_mxfp8(stored: Stored) -> Stored:
     rows, columns = weight.shape
     groups = weight.scale.shape[-1]
     extent = columns // groups
-    padding = -columns % math.lcm(MXFP8.block[-1], extent if groups > 1 else 1)
+    padding = padding_to_blocks(columns, math.lcm(MXFP8.block[-1], extent if groups > 1 else 1))
     payload = F.pad(weight.payload.reshape(rows, columns), (0, padding)) if padding else weight.payload
     shape = rows, columns + padding
     unit = torch.full(MXFP8.scale_shape(shape), _UNIT_SCALE)

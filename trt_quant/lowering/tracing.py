@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 
 from trt_quant.lowering.graph import Graph, fake_of
-from trt_quant.upstream import registry
+from trt_quant.lowering.own_decompositions import decompositions
 
 
 def inline(graph: Graph, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -19,12 +20,13 @@ def inline(graph: Graph, function: Callable[..., Any], *args: Any, **kwargs: Any
     args = tuple(graph.constant(item) if isinstance(item, torch.Tensor) else item for item in args)
     if all(map(graph.is_constant, args)):
         return graph.as_nodes(function(*graph.value(args), **kwargs))
-    traced, inputs = trace(graph, function, args, kwargs, registry.decompositions())
+    with graph.shape_env.suppress_guards():
+        traced, inputs = trace(graph, function, args, kwargs, decompositions())
     return splice(graph, traced, inputs)
 
 
 def trace(
-    graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any, decompositions: Mapping[Any, Any]
+    graph: Graph, function: Callable[..., Any], args: Any, kwargs: Any, table: Mapping[Any, Any]
 ) -> tuple[fx.GraphModule, list[fx.Node]]:
     """The function's graph, and the nodes that its placeholders stand for.
 
@@ -32,7 +34,7 @@ def trace(
     """
     inputs: list[fx.Node] = []
     map_arg((args, kwargs), inputs.append)  # type: ignore[arg-type,type-var]
-    key = (function, id(decompositions), repr(map_arg((args, kwargs), _describe)))  # type: ignore[arg-type]
+    key = (function, id(table), repr(map_arg((args, kwargs), _describe)))  # type: ignore[arg-type]
     if key not in graph.traces:
 
         def flat_function(*values: Any) -> Any:
@@ -43,12 +45,13 @@ def trace(
         def run(body: Callable[..., Any]) -> fx.GraphModule:
             with graph.fake_mode:
                 fakes = [_fresh(fake_of(node)) for node in inputs]
-                return make_fx(body, decompositions, _allow_non_fake_inputs=True)(*fakes)
+                return make_fx(body, table, _allow_non_fake_inputs=True)(*fakes)
 
-        with torch._dispatch.python.enable_python_dispatcher():
+        # With oneDNN on, an LSTM would be traced to an operator that only a CPU has.
+        with enable_python_dispatcher(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             traced = run(flat_function)
             if any(is_mutating(node) for node in traced.graph.nodes):
-                traced = run(torch.func.functionalize(flat_function))
+                traced = run(torch.func.functionalize(traced))
         graph.traces[key] = traced
     return graph.traces[key], inputs
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch_tensorrt.dynamo.conversion import _ConverterRegistry as upstream
@@ -15,6 +16,9 @@ from torch_tensorrt.dynamo.lowering import get_decompositions
 __all__ = ["as_network_tensor", "converter", "decompositions", "find_converter", "is_excluded"]
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
+
+
+_TAKE_DYNAMIC_SHAPES_TOO = (torch.ops.aten.gather.default, torch.ops.aten._to_copy.default)
 
 
 def converter(
@@ -41,6 +45,7 @@ def find_converter(node: fx.Node, settings: Any) -> Any | None:
     for entry in upstream.DYNAMO_ATEN_CONVERTERS.get(node.target, ()):
         if entry.capability_validator(node, settings) and (
             entry.supports_dynamic_shapes
+            or node.target in _TAKE_DYNAMIC_SHAPES_TOO
             or settings.assume_dynamic_shape_support
             or not upstream.node_has_dynamic_shapes(node)
         ):

@@ -37,7 +37,13 @@ _VIEWS = (
     aten.slice.Tensor,
     aten.select.int,
 )
-_COPIES = (aten.cat.default, aten.index.Tensor, aten.flip.default, aten.slice_scatter.default, aten.copy.default)
+_COPIES = (
+    aten.cat.default,
+    aten.index.Tensor,
+    aten.flip.default,
+    aten.slice_scatter.default,
+    aten.copy.default,
+)
 _SEEN_THROUGH_BY_THE_BUILDER = (
     *_COPIES,
     aten.relu.default,
@@ -54,7 +60,9 @@ def is_movement(node: fx.Node) -> bool:
     """Whether it gives the same result before a per-tensor quantizer as after it."""
     if node.target is aten.constant_pad_nd.default:
         return bool(named_arguments(node)["value"] == 0)
-    return node.target in _VIEWS or str(node.target).startswith(("aten.reflection_pad", "aten.replication_pad"))
+    return node.target in _VIEWS or str(node.target).startswith(
+        ("aten.reflection_pad", "aten.replication_pad")
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,58 @@
+"""Decompositions that we use in place of converters that fail on some of their cases."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_quant.lowering.graph import aten
+from trt_quant.upstream import registry
+
+
+@functools.cache
+def decompositions(
+    experimental: bool = False, attention: bool = False, fp32_accumulation: bool = False
+) -> Mapping[Any, Callable[..., Any]]:
+    """Torch-TensorRT's, with ours on top."""
+    return {
+        **registry.decompositions(experimental, attention, fp32_accumulation),
+        aten.copy.default: _copy,
+        aten.select_scatter.default: _select_scatter,
+        aten.slice_scatter.default: _slice_scatter,
+    }
+
+
+def _copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The converter does not broadcast."""
+    return source.to(destination.dtype).expand(destination.shape)
+
+
+def _select_scatter(base: Tensor, source: Tensor, dim: int, index: int) -> Any:
+    start = index + base.shape[dim] if index < 0 else index
+    return _slice_scatter(base, source.unsqueeze(dim), dim, start, start + 1)
+
+
+def _slice_scatter(
+    base: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    """The converter takes no size that varies."""
+    if step != 1:
+        return NotImplemented
+    size, length = base.shape[dim], source.shape[dim]
+    if not all(isinstance(number, int) for number in (size, length, start or 0)):
+        # Pieces would tie the sizes to the example's, by asking if they are empty.
+        first = 0 if start is None else torch.sym_max(start + size, 0) if start < 0 else start
+        positions = torch.arange(size, device=base.device) - first
+        inside = ((positions >= 0) & (positions < length)).reshape(
+            [-1] + [1] * (base.dim() - 1 - dim % base.dim())
+        )
+        picked = source.index_select(dim, positions * inside.reshape(-1))
+        return torch.where(inside, picked.to(base.dtype), base)
+    before = aten.slice.Tensor(base, dim, 0, start or 0)
+    after = aten.slice.Tensor(base, dim, before.shape[dim] + source.shape[dim], base.shape[dim])
+    parts = (before, source.to(base.dtype), after)
+    return torch.cat([part for part in parts if part.shape[dim]], dim)
