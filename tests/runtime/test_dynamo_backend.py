@@ -12,6 +12,7 @@ from tests.saving.models import int8_weights
 from tests.support import Function, decibels, mlp, with_modelopt, with_pt2e
 from tests.torchao_recipes import configured
 from trt_quant import TrtQuantError
+from trt_quant.formats import NVFP4, PackedWeight
 
 X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
 pytestmark = pytest.mark.filterwarnings("ignore::trt_quant.TrtQuantWarning")
@@ -93,6 +94,17 @@ def test_numbers_that_vary_and_graph_breaks(reports):
     run = compiled(model)
     for gain, shift in ((1.5, 1), (-2.5, 2), (0.25, 3)):
         torch.testing.assert_close(run(X, gain, shift), model(X, gain, shift))
+
+
+def test_a_graph_break_between_a_packed_weight_and_its_layer_is_refused(reports):
+    def forward(self, x):
+        weight = self.packed()
+        torch._dynamo.graph_break()
+        return x @ weight.T
+
+    model = Function(forward, packed=PackedWeight.quantize(torch.randn(8, 32), NVFP4))
+    with pytest.raises(TrtQuantError, match=r"would run in float.*trt_quant\.compile"):
+        compiled(model)(X)
 
 
 def test_modelopt_is_sent_to_compile(reports):

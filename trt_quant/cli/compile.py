@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-import trt_quant
 from trt_quant.cli import options
 from trt_quant.cli.inspect import show_file
 from trt_quant.cli.output import keeping_stdout_clean
@@ -77,9 +76,9 @@ def compile(
 
 def _compile(model: Any, shapes: Shapes, how: dict[str, Any]) -> CompiledModule:
     """`how` has the keyword arguments of `trt_quant.compile`."""
-    from trt_quant.opening.default_inputs import inputs_for
+    from trt_quant.opening.default_inputs import compile_for
 
-    return trt_quant.compile(model, kwarg_inputs=inputs_for(model, shapes), **how)
+    return compile_for(model, shapes, **how)
 
 
 def _parse_settings(written: Sequence[str]) -> dict[str, Any]:

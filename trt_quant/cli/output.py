@@ -12,6 +12,7 @@ from typing import Any
 
 import typer
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
@@ -28,7 +29,8 @@ def show(data: Mapping[str, Any], *renderables: Any, as_json: bool) -> None:
         if isinstance(item, str):
             _write(printable(item), sys.stdout)
         elif console.is_terminal:
-            console.print(item)
+            parts = [Segment(printable(part.text), part.style) for part in console.render(item)]
+            console.print(Segments(parts))
         else:
             # Unfolded, so that a pipe gets each row on one line.
             _write(printable(as_plain_text(item)), sys.stdout)

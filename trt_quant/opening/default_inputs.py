@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 
+import trt_quant
 from trt_quant.errors import TrtQuantError
+from trt_quant.exporting.export import user_inputs
 from trt_quant.inputs import Input
 from trt_quant.opening.shapes import (
     DEFAULT_BATCH,
@@ -18,12 +20,39 @@ from trt_quant.opening.shapes import (
     Range,
     Shapes,
 )
+from trt_quant.runtime.compiled import CompiledModule
 
 _DESCRIBE = "Describe each input with --input NAME=SHAPE[:TYPE]."
 
 
-def inputs_for(model: Any, shapes: Shapes) -> dict[str, Input] | None:
-    """Keyword inputs for `compile`; None for a program that keeps the inputs that it was exported with."""
+class Arguments(NamedTuple):
+    """As `compile` takes them. With neither, a program keeps the inputs that it was exported with."""
+
+    inputs: tuple[Input, ...] | None = None
+    kwarg_inputs: dict[str, Input] | None = None
+
+
+def compile_for(model: Any, shapes: Shapes, **how: Any) -> CompiledModule:
+    """`how` has the keyword arguments of `trt_quant.compile`."""
+    arguments = inputs_for(model, shapes)
+    if isinstance(model, ExportedProgram):
+        return trt_quant.compile(model, *arguments, **how)
+    batches: dict[tuple[int, int], list[str]] = {}
+    for name, spec in (arguments.kwarg_inputs or {}).items():
+        if 0 in spec.dynamic_axes:
+            batches.setdefault((spec.min_shape[0], spec.max_shape[0]), []).append(name)
+
+    def share_batch(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        # transformers only indexes a mask, so export can't see that it has as many rows as the tokens.
+        for first, *others in batches.values():
+            for other in others:
+                torch._check(kwargs[other].shape[0] == kwargs[first].shape[0])
+
+    with model.register_forward_pre_hook(share_batch, with_kwargs=True):
+        return trt_quant.compile(model, *arguments, **how)
+
+
+def inputs_for(model: Any, shapes: Shapes) -> Arguments:
     if isinstance(model, ExportedProgram):
         return _program_inputs(model, shapes)
     accepted = inspect.signature(model.forward).parameters
@@ -36,10 +65,11 @@ def inputs_for(model: Any, shapes: Shapes) -> dict[str, Input] | None:
             )
         if shape.name.endswith("input_ids") and shape.dimensions:
             _check_length(model, shape.dimensions[-1])
-    return {
+    named = {
         shape.name: _as_input(shape, torch.int64 if shape.name.endswith(("_ids", "_mask")) else model.dtype)
         for shape in described
     }
+    return Arguments(kwarg_inputs=named)
 
 
 def longest_sequence(model: Any) -> int | None:
@@ -85,16 +115,29 @@ def _check_length(model: Any, length: Range) -> None:
         )
 
 
-def _program_inputs(program: ExportedProgram, shapes: Shapes) -> dict[str, Input] | None:
+def _program_inputs(program: ExportedProgram, shapes: Shapes) -> Arguments:
     if shapes.batch or shapes.length or shapes.image_size:
         raise TrtQuantError("a .pt2 file has no config to take default inputs from", remedy=_DESCRIBE)
-    if not shapes.inputs and not program.example_inputs:
-        raise TrtQuantError("the program was saved without example inputs", remedy=_DESCRIBE)
-    placeholders = program.graph.find_nodes(op="placeholder")
-    types = {node.name: getattr(node.meta.get("val"), "dtype", torch.float32) for node in placeholders}
-    return {
-        shape.name: _as_input(shape, types.get(shape.name, torch.float32)) for shape in shapes.inputs
-    } or None
+    if not shapes.inputs:
+        if not program.example_inputs:
+            raise TrtQuantError("the program was saved without example inputs", remedy=_DESCRIBE)
+        return Arguments()
+    args, kwargs = program.call_spec.in_spec.children()
+    fakes = {node.name: node.meta.get("val") for node in user_inputs(program)}
+    is_flat = all(child.is_leaf() for child in (*args.children(), *kwargs.children()))
+    if not is_flat or not all(isinstance(fake, torch.Tensor) for fake in fakes.values()):
+        raise TrtQuantError(
+            "--input describes plain tensors, but the program takes other arguments too",
+            remedy="Export it with the shapes that it should have, and leave --input out.",
+        )
+    described = {shape.name: shape for shape in shapes.inputs}
+    if described.keys() != fakes.keys():
+        raise TrtQuantError(f"the program's inputs are {', '.join(fakes)}", remedy=_DESCRIBE)
+    inputs = [_as_input(described[name], fake.dtype) for name, fake in fakes.items()]  # type: ignore[union-attr]
+    return Arguments(
+        tuple(inputs[: args.num_children]),
+        dict(zip(kwargs.context, inputs[args.num_children :], strict=True)),
+    )
 
 
 def _fixed(size: int) -> Range:

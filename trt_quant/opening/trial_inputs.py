@@ -22,7 +22,7 @@ def trial_inputs(
         return _as_call(signature, _read(file, specs))
     examples = getattr(model, "example_inputs", None)
     if examples and signature.accepts(*examples):
-        return examples  # type: ignore[no-any-return]
+        return examples
     generator = torch.Generator().manual_seed(0)
     vocabulary = getattr(getattr(model, "config", None), "vocab_size", 2)
     return _as_call(signature, {spec.name: _random(spec, vocabulary, generator) for spec in specs})

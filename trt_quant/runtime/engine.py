@@ -62,7 +62,7 @@ class Engine:
                     stream.wait_stream(last)
                 self._last_streams[device] = stream
             outputs = self._runtimes[device](*tensors)
-        return [outputs] if isinstance(outputs, Tensor) else outputs  # type: ignore[no-any-return]
+        return [outputs] if isinstance(outputs, Tensor) else outputs
 
     def _check_tensorrt(self) -> None:
         fitness.check_tensorrt(self._toolchain, self._runtime_settings, self._file_name or self.name)
@@ -81,7 +81,7 @@ class Engine:
                 running.set_up(runtime)
             except RuntimeError as error:
                 raise fitness.unfit_plan(self._toolchain, architecture, where, str(error).strip()) from error
-        return runtime  # type: ignore[no-any-return]
+        return runtime
 
     def _simulate(self, inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
         results = simulator.run(self._kept_network(), self._bind(inputs))

@@ -59,7 +59,7 @@ class Program:
                 results = run_engine(step, [values[spec.name] for spec in step.inputs], device)
                 values.update({spec.name: result for spec, result in zip(step.outputs, results, strict=True)})
             else:
-                args, kwargs = map_aggregate((step.args, dict(step.kwargs)), resolve)  # type: ignore[misc]
+                args, kwargs = map_aggregate((step.args, dict(step.kwargs)), resolve)
                 values[step.result] = step.operator(*args, **kwargs)
         # A caller may write into what it gets.
         return tuple(

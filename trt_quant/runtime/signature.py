@@ -116,12 +116,14 @@ class Signature:
         positional: The names that positional arguments take, in order.
         arguments: The structure of each argument that the model was compiled with.
         inputs: The leaves of those arguments, in order.
+        rows_mix_at: The operator by which one row of a batch affects the others, if there is one.
     """
 
     positional: tuple[str, ...]
     arguments: Mapping[str, pytree.TreeSpec]
     inputs: tuple[TensorSpec | FixedValue, ...]
     output_structure: pytree.TreeSpec
+    rows_mix_at: str | None = None
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = {**dict(zip(self.positional, args, strict=False)), **kwargs}

@@ -45,7 +45,7 @@ class SavedClass:
     def build(self, children: Iterable[Any]) -> Any:
         children = list(children)
         if (kind := self._registered() or transformers_output(self.name)) in pytree.SUPPORTED_NODES:
-            return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, self.context)  # type: ignore[index]
+            return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, self.context)
         match self.context:
             case [list(names), list(absent)] if len(names) == len(children):  # A dataclass.
                 return Fields(zip(names, children, strict=True), **dict.fromkeys(absent))
@@ -70,7 +70,7 @@ def transformers_output(name: str) -> type | None:
             is_output = issubclass(kind, importlib.import_module("transformers.utils").ModelOutput)
     except Exception:  # Absent, broken, or a release without the class.
         return None
-    return kind if is_output else None  # type: ignore[no-any-return]
+    return kind if is_output else None
 
 
 pytree.register_pytree_node(

@@ -74,6 +74,7 @@ class Manifest:
     outputs: dict[str, TensorEntry | None]
     engines: list[EngineEntry]
     torch_operators: list[str]
+    rows_mix_at: str | None
     attachments: list[str]
 
     @property
@@ -98,5 +99,6 @@ class Manifest:
             outputs={name: known.get(name) for name in results},
             engines=engines,
             torch_operators=[str(step["operator"]) for step in steps if "engine" not in step],
+            rows_mix_at=data["signature"]["rows_mix_at"],
             attachments=list(data["attachments"]),
         )

@@ -72,7 +72,7 @@ def find(name: str) -> Callable[..., Any]:
             f"it names {name!r:.100}, which is not an operator that a file may call",
             remedy="Compile the model again.",
         )
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _import_library(library: str) -> None:

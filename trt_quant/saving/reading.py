@@ -50,9 +50,8 @@ def _signature(data: Mapping[str, Any]) -> Signature:
         for entry in data["inputs"]
     )
     arguments = {name: structures.decode(item) for name, item in data["arguments"].items()}
-    return Signature(
-        tuple(data["positional"]), arguments, tuple(inputs), structures.decode(data["output_structure"])
-    )
+    results = structures.decode(data["output_structure"])
+    return Signature(tuple(data["positional"]), arguments, tuple(inputs), results, data["rows_mix_at"])
 
 
 def _spec(entry: TensorEntry) -> TensorSpec:

@@ -50,6 +50,7 @@ def _signature(signature: Signature) -> dict[str, Any]:
         "arguments": {name: structures.encode(item) for name, item in signature.arguments.items()},
         "inputs": [_spec(spec) for spec in signature.inputs],
         "output_structure": structures.encode(signature.output_structure),
+        "rows_mix_at": signature.rows_mix_at,
     }
 
 

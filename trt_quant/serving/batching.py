@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trt_quant.report import Report
-
 
 def why_no_batch_dimension(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> str | None:
     """The entries are `TensorSpec` or `TensorEntry`, and None for an output that PyTorch computes."""
@@ -25,10 +23,6 @@ def why_no_batch_dimension(inputs: Sequence[Any], outputs: Mapping[str, Any]) ->
     return None
 
 
-def why_rows_interact(report: Report) -> str | None:
-    """A scale that is taken from the whole batch would make one answer depend on other users' requests."""
-    for layer in report.layers:
-        for described in (layer.input_format or "", layer.weight_format):
-            if "dynamic" in described and "per token" not in described and "blocks of" not in described:
-                return f"{layer.name or 'the model'} takes its scale from the whole batch ({described})"
-    return None
+def why_rows_interact(rows_mix_at: str | None) -> str | None:
+    """One answer must not depend on other users' requests."""
+    return rows_mix_at and f"the rows of a batch affect each other, at {rows_mix_at}"

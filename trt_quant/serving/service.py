@@ -49,7 +49,7 @@ class Service:
             if isinstance(item, Reference)
         }
         self.unbatched_reason = why_no_batch_dimension(self._specs, outputs) or why_rows_interact(
-            compiled.report
+            compiled._signature.rows_mix_at
         )
 
     def answer(self, bodies: Sequence[Any]) -> list[Answer]:

@@ -9,7 +9,7 @@ import torch
 
 import trt_quant
 from trt_quant.errors import TrtQuantError
-from trt_quant.opening.default_inputs import inputs_for
+from trt_quant.opening.default_inputs import compile_for
 from trt_quant.opening.models import open_model
 from trt_quant.quiet import quiet
 from trt_quant.runtime.compiled import CompiledModule
@@ -32,8 +32,7 @@ def start(settings: HandlerSettings, folder: Path) -> CompiledModule:
         model = open_model(str(folder / str(settings.checkpoint)), dtype=settings.dtype)
         if settings.torchao is not None:
             _quantize(model, settings.torchao)
-        inputs = inputs_for(model, settings.shapes())
-        compiled = trt_quant.compile(model, kwarg_inputs=inputs, target=settings.target)
+        compiled = compile_for(model, settings.shapes(), target=settings.target)
     for engine in compiled.engines:
         if settings.simulate:
             engine._kept_network()
@@ -59,7 +58,9 @@ def _quantize(model: Any, recipe: str) -> None:
             "int8-weight-only": lambda: ao.Int8WeightOnlyConfig(set_inductor_config=False),
             "int8-dynamic": lambda: ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False),
             "fp8-weight-only": lambda: ao.Float8WeightOnlyConfig(set_inductor_config=False),
-            "int4-weight-only": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(_INT4_GROUP)),
+            "int4-weight-only": lambda: ao.IntxWeightOnlyConfig(
+                vars(torch)["int4"], ao.PerGroup(_INT4_GROUP)
+            ),
         }[recipe]()
         group = _INT4_GROUP if recipe == "int4-weight-only" else 1
         ao.quantize_(

@@ -73,7 +73,7 @@ def _check_engine(file: str, settings: HandlerSettings) -> tuple[int, str | None
             raise TrtQuantError("it was saved without its network", remedy="Compile it with --simulator.")
         archive.check()
         reason = why_no_batch_dimension(manifest.inputs, manifest.outputs) or why_rows_interact(
-            manifest.report
+            manifest.rows_mix_at
         )
         return 1 if reason else manifest.inputs[0].max_shape[0], reason
 

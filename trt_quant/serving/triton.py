@@ -30,7 +30,7 @@ def package(file: str, output: str, wishes: Wishes) -> Package:
         manifest = Manifest.read(archive)
         engine = _only_engine(manifest)
         no_batch = why_no_batch_dimension(engine.inputs, {entry.name: entry for entry in engine.outputs})
-        reason = no_batch or why_rows_interact(manifest.report)
+        reason = no_batch or why_rows_interact(manifest.rows_mix_at)
         max_batch = wishes.batch_within(1 if no_batch else engine.inputs[0].max_shape[0])
         config = _config(engine, wishes, 0 if no_batch else max_batch, gathers=reason is None)
         archive.check()

@@ -100,7 +100,7 @@ def _as_graph(
         else:
             _identifiers(step.kwargs)
             args, kwargs = map_aggregate(step.args, resolve), map_aggregate(dict(step.kwargs), resolve)
-            nodes[step.result] = graph.call_function(step.operator, args, dict(kwargs))  # type: ignore[arg-type]
+            nodes[step.result] = graph.call_function(step.operator, args, dict(kwargs))
     graph.output(map_aggregate(program.outputs, resolve))
     return fx.GraphModule(root, graph)
 
