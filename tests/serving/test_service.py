@@ -68,7 +68,7 @@ def test_a_bad_request_gets_400_and_the_others_their_answers(body, message):
 
 def test_integers_are_neither_cut_nor_wrapped_and_lengths_are_not_mixed(lookup):
     model, compiled = lookup
-    statuses, answers, batches = serve(compiled, [[1, 2]], [[1.5]], [[2**32 + 1]], [[3]], [[4, 5]])
+    statuses, answers, batches = serve(compiled, [[1, 2]], [[1.5]], [[2**32 + 1]], [[3]], [[4.0, 5]])
     assert (statuses, batches) == ([200, 400, 400, 200, 200], [2, 1, 1, 1, 2])
     assert answers[4] == model(torch.tensor([[4, 5]])).tolist()
 

@@ -45,6 +45,9 @@ def _as_tensor(data: Any, spec: TensorSpec) -> Tensor:
         shape.append(len(items[0]) if items else 0)
         items = [inner for item in items for inner in item]
     is_float, is_bool = spec.dtype.is_floating_point, spec.dtype == torch.bool
+    if not is_float:
+        # Some clients write every number with a point. Beyond 2**53 it may have been rounded already.
+        items = [int(n) if type(n) is float and n.is_integer() and abs(n) < 2**53 else n for n in items]
     allowed = {int, float} if is_float else {bool, int} if is_bool else {int}
     if foreign := set(map(type, items)) - allowed:
         raise TrtQuantError(
