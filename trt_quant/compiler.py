@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trt_quant.errors import TrtQuantError
@@ -56,5 +58,18 @@ def compile(
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
+            _without_cycle_collection(),
         ):
             return run_pipeline(model, inputs, kwarg_inputs, dynamic_shapes, target, require_native, settings)
+
+
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Tracing makes millions of objects and frees few, so the collector would only scan them over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

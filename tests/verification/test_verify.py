@@ -26,8 +26,9 @@ def wrong_axis(network):
 
 
 def dropped_pair(network):
-    matmul, activation, _ = operands_of_second_layer(network)
-    matmul.inputs[0] = network.producer(activation.inputs[0]).inputs[0]
+    matmul, _, _ = operands_of_second_layer(network)
+    relu = next(layer for layer in network.layers if layer.kind == "activation")
+    matmul.inputs[0] = relu.outputs[0]
 
 
 def wrong_activation_function(network):

@@ -83,6 +83,12 @@ def emit_activation(
         values = values.at_least(_like(values, scale * float(format.low)))
     if format.high < format.element.high:
         values = values.at_most(_like(values, scale * float(format.high)))
+    if IS_RTX and isinstance(scale, Tensor) and len(values.shape) == 2 and values.shape[1] > 1:
+        # A plan holds each kernel's source, 0.13 MB, with any scalar written into it. Read from a vector,
+        # the scale is no part of the source, and all layers of one shape share a kernel.
+        quotient = values.to(torch.float32) / scale.reshape(1, 1).expand(1, values.shape[1])
+        codes = _quantize(quotient, Value(values.ctx, torch.ones(())), format.element)
+        return _dequantize(codes, Value(values.ctx, scale.reshape(())), dtype)
     return _round_trip(values, scale, format.element, dtype)
 
 

@@ -100,10 +100,17 @@ class Value:
     def _aligned(self, *operands: Any) -> list[Any]:
         """Numbers and torch tensors take this value's type."""
         rank = max(len(getattr(operand, "shape", ())) for operand in operands)
-        aligned = []
-        for operand in operands:
-            if not isinstance(operand, Value):
-                constant = torch.as_tensor(operand).to(self.dtype)
-                operand = Value(self.ctx, constant.reshape((1,) * (rank - constant.dim()) + constant.shape))
-            aligned.append(operand.with_rank(rank).tensor)
-        return aligned
+        return [
+            operand.with_rank(rank).tensor
+            if isinstance(operand, Value)
+            else Value.operand(self.ctx, operand, self.dtype, rank).tensor
+            for operand in operands
+        ]
+
+    @staticmethod
+    def operand(ctx: Any, operand: Any, dtype: torch.dtype, rank: int) -> Value:
+        """A ``trt.ITensor`` or any constant, in this type and rank."""
+        if isinstance(operand, trt.ITensor):
+            return Value(ctx, operand).to(dtype).with_rank(rank)
+        constant = torch.as_tensor(operand, dtype=dtype)
+        return Value(ctx, constant.reshape((1,) * (rank - constant.dim()) + constant.shape))

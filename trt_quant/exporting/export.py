@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
@@ -93,6 +94,7 @@ def _export_module(model: nn.Module, examples: Examples, sources: Sequence[Sourc
     with borrowed(model) as module, contextlib.ExitStack() as contexts, torch.no_grad():
         for source in sources:
             contexts.enter_context(source.exporting(module))
+        contexts.enter_context(_without_debugging_aids())
         try:
             return _trace(module, examples)
         except TrtQuantError:
@@ -103,6 +105,17 @@ def _export_module(model: nn.Module, examples: Examples, sources: Sequence[Sourc
                 where=type(module).__name__,
                 remedy="Check that the model runs on these inputs, and that torch.export.export takes it.",
             ) from error
+
+
+@contextlib.contextmanager
+def _without_debugging_aids() -> Iterator[None]:
+    """We never read a node's stack trace or the graph's Python code, which take a third of export's time."""
+    was_off, fx.config.do_not_emit_stack_traces = fx.config.do_not_emit_stack_traces, True
+    try:
+        with _use_lazy_graph_module(True):
+            yield
+    finally:
+        fx.config.do_not_emit_stack_traces = was_off
 
 
 def _trace(module: nn.Module, examples: Examples) -> ExportedProgram:

@@ -10,7 +10,7 @@ from torch import Tensor
 from trt_quant.formats.element import Element
 from trt_quant.formats.weight import PackedWeight
 
-_SAMPLES = 2**16
+_SAMPLES = 2**13
 # The bits of the mantissa, and the smallest magnitude that has all of them.
 _FLOAT_GRIDS = {"fp8": (3, 2.0**-6), "fp4": (1, 1.0)}
 

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 CHECKPOINTS = "checkpoints"
 """The key in `Node.meta` of the places in the user's model that hold the same value as the node."""
 
+_LOWERED = "trt_quant"
 _ROOT_NAME = "(model)"
 
 
@@ -32,6 +33,7 @@ class Graph:
     def __init__(self, fake_mode: FakeTensorMode, device: torch.device) -> None:
         # Some of Torch-TensorRT's converters look constants up on the graph's owner.
         owner: Any = fx.GraphModule(torch.nn.Module(), fx.Graph())
+        owner.meta[_LOWERED] = True
         self.fx = fx.Graph(owning_module=owner)
         self.fake_mode = fake_mode
         self.shape_env = fake_mode.shape_env or ShapeEnv()
@@ -142,6 +144,11 @@ class Graph:
                 self.erase(node)
 
 
+def is_lowered(node: fx.Node) -> bool:
+    """False for a graph of stock Torch-TensorRT, which shares the converters' registry with us."""
+    return _LOWERED in getattr(node.graph.owning_module, "meta", ())
+
+
 def fake_of(argument: Any) -> Any:
     return map_arg(argument, lambda node: node.meta.get("val"))
 
@@ -179,8 +186,9 @@ def module_path(node: fx.Node) -> str:
 
 
 def clean_path(path: str) -> str:
-    """Without the level that ``torch.compile`` adds."""
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+    """Without the levels that ``torch.compile`` adds, and export for ``layers[:n]`` if modules are shared."""
+    added = ("_orig_mod", "slice(None,", "slice(0,")
+    return ".".join(part for part in path.split(".") if not part.startswith(added))
 
 
 def module_name(node: fx.Node) -> str:

@@ -17,6 +17,7 @@ from trt_quant.lowering.layers import arrange_layers
 from trt_quant.lowering.microscaling import shape_microscaled_activations
 from trt_quant.lowering.pooling import rewrite_pooling
 from trt_quant.lowering.projections import select_equal_parts
+from trt_quant.lowering.shrinking import merge_reshapes, share_equal_calls
 from trt_quant.lowering.weights import pack_weights
 from trt_quant.targets import Toolchain
 
@@ -51,4 +52,6 @@ def lower(
     # What the passes above added.
     simplify(graph)
     fold_constants(graph)
+    merge_reshapes(graph)
+    share_equal_calls(graph)
     return graph, toolchain

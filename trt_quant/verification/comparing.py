@@ -17,6 +17,8 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.exporting.examples import as_arguments
+from trt_quant.generation.verifying import as_step, step_arguments
+from trt_quant.opening.quantizing import quantize_as
 from trt_quant.quiet import quiet
 from trt_quant.runtime.checkpoint import Checkpoint
 from trt_quant.runtime.compiled import CompiledModule
@@ -49,6 +51,10 @@ def verify(
             f"`compiled` is a {type(compiled).__name__}", remedy="Call verify(model, compiled, inputs)."
         )
     args, kwargs = as_arguments(inputs, kwarg_inputs)
+    model = quantize_as(compiled, model)
+    if compiled._has_cache:
+        model, float_model = as_step(model), None if float_model is None else as_step(float_model)
+        args, kwargs = (), step_arguments(compiled, args, kwargs)
     flat_inputs = compiled._signature.flatten(args, kwargs)
     wanted = {checkpoint for engine in compiled.engines for checkpoint in engine._checkpoints}
     if float_model is not None:
@@ -100,14 +106,16 @@ class _Run:
         self._types |= {stated.torch_dtype for stated in network.tensors.values() if "float" in stated.dtype}
         found = {place: name for place, name in engine._checkpoints.items() if place in self._values}
         known = engine._bind(inputs)
+        expected = {
+            place: _in_shape(self._values[place], network.tensors[name].shape)
+            for place, name in found.items()
+        }
         for place, name in found.items():
-            value = self._values[place].to(network.tensors[name].torch_dtype)
+            value = expected[place].to(network.tensors[name].torch_dtype)
             if network.tensors[name].admits(value):
                 known.setdefault(name, value)
         simulation = Simulation(network, known, tie_bias=self._tie_bias)
-        self.pairs += [
-            (p.module, p.kind, self._values[p], simulation.compute(name)) for p, name in found.items()
-        ]
+        self.pairs += [(p.module, p.kind, expected[p], simulation.compute(name)) for p, name in found.items()]
         return [simulation.value(spec.name) for spec in engine.outputs]
 
     def checks(self, tied: Sequence[_Run] = ()) -> list[LayerCheck]:
@@ -121,6 +129,14 @@ class _Run:
                 LayerCheck(name, kind, sqnr_db(expected, actual), max(min([floor, *from_ties]), 0.0))
             )
         return checks
+
+
+def _in_shape(value: Tensor, shape: Sequence[int] | None) -> Tensor:
+    """The network may hold a value as a matrix. One that does not fit stays as it is, and fails its check."""
+    try:
+        return value if shape is None or list(shape).count(-1) > 1 else value.reshape(shape)
+    except RuntimeError:
+        return value
 
 
 def sqnr_db(expected: Any, actual: Any) -> float:

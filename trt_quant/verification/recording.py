@@ -95,7 +95,7 @@ class _Recorder(TorchFunctionMode):
         if result is NotImplemented:
             result = function(*args, **kwargs)
         if kind not in (None, "quantizer"):
-            self.keep(kind, result)  # type: ignore[arg-type]
+            self.keep(kind, result)
         elif "batch_norm" in getattr(function, "__name__", "") and args and args[0] in self._places:
             self._store(
                 after_batch_norm(self._places[args[0]]), result[0] if type(result) is tuple else result

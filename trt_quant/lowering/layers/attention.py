@@ -48,6 +48,7 @@ def arrange_attention(context: Context, node: fx.Node) -> None:
         inputs = [context.in_float(o) if verdict[0] == "emulated" else o.node for o in operands]
         if scale != 1:
             inputs[0] = graph.call(aten.mul.Tensor, inputs[0], scale)
+    inputs[1:] = _without_repeated_heads(*inputs[1:])
     mask, attends = _full_mask(graph, arguments["attn_mask"], inputs[0], inputs[1])
     layer = graph.add(
         node.target,
@@ -65,6 +66,25 @@ def _judge(context: Context, query: Operand, key: Operand, value: Operand) -> tu
         return "float", "not all of query, key and value are quantized, so the layer computes in float"
     verdicts = [context.judge("attention", query, other) for other in (key, value)]
     return next((verdict for verdict in verdicts if verdict[0] != "native"), verdicts[0])
+
+
+def _without_repeated_heads(key: fx.Node, value: fx.Node) -> list[fx.Node]:
+    """The layer takes grouped queries itself, so copies of each key and value head are wasted work."""
+    key_heads, value_heads = _before_repeating(key), _before_repeating(value)
+    is_same = fake_of(key_heads).shape[1] == fake_of(value_heads).shape[1]
+    return [key_heads, value_heads] if is_same else [key, value]
+
+
+def _before_repeating(node: Any) -> fx.Node:
+    """Undoes ``x[:, :, None].expand(b, h, n, s, d).reshape(b, h * n, s, d)``."""
+    origin = node
+    for target in (aten.reshape.default, aten.expand.default, aten.unsqueeze.default):
+        if origin.target is not target or (target is aten.unsqueeze.default and origin.args[1] != 2):
+            return node
+        origin = origin.args[0]
+    before, expanded, after = ([str(size) for size in fake_of(n).shape] for n in (origin, node.args[0], node))
+    is_repeat = len(before) == 4 and expanded[:2] + expanded[3:] == before and after[::2] == before[::2]
+    return origin if is_repeat and after[3] == before[3] else node
 
 
 def _scaled_then_quantized(context: Context, query: Operand, factor: float) -> fx.Node:
