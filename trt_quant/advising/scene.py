@@ -8,6 +8,7 @@ from torch import fx
 
 from trt_quant import placement, reporting
 from trt_quant.exporting.shapes import ShapeRanges
+from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.lowering.graph import Graph, module_path
 from trt_quant.lowering.layers.operands import LAYER
 from trt_quant.lowering.partition import Partition
@@ -32,7 +33,7 @@ class Scene:
         nodes = [node for node in graph.calls() if LAYER in node.meta]
         entries = dict(zip(nodes, reporting.collect_layers(graph, partition), strict=True))
         self.layers: dict[fx.Node, Layer] = {n: e for n, e in entries.items() if e.kind != "embedding"}
-        self.has_packed_weights = any(e.weight_bytes and not e.has_float_weight for e in entries.values())
+        self.has_packed_weights = any(True for _ in graph.calls(DEQUANTIZE))
         self.flow = placement.Dataflow(graph.fx, self.is_quantizer)
         self.flow.layers = {
             node for node, layer in self.layers.items() if layer.mode in ("native", "emulated")

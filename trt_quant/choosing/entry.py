@@ -69,9 +69,8 @@ def autoquant(
             pack: Any = menu.pack
         else:
             budget = _read_budget(min_sqnr_db, metric, min_score)
-            formats = menu.formats_of(choose_toolchain(target)[0])
-            trials = Trials(model, weights, read_batches(batches))
-            chosen, pack = search(trials, formats, budget, Progress()), trials.packed
+            trials = Trials(model, weights, read_batches(batches), choose_toolchain(target)[0])
+            chosen, pack = search(trials, budget, Progress()), trials.packed
         if save_choice is not None:
             write_choice(save_choice, weights, chosen)
         return with_packed_weights(

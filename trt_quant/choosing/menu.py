@@ -41,8 +41,8 @@ def formats_of(toolchain: Toolchain) -> list[str]:
 
 
 def suits(weight: Weight, name: str) -> bool:
-    """Blocks are for matmuls, and the builder widens a convolution's lone FP8 weight."""
-    return weight.kind == "matrix" or name in ("int8", FLOAT)
+    """TensorRT has blocks for matrices only."""
+    return weight.kind == "matrix" or name in ("int8", "fp8", FLOAT)
 
 
 def int4_that_divides(weight: Weight) -> str:
@@ -59,9 +59,12 @@ def pack(weight: Weight, name: str) -> PackedWeight:
         return _round(values, format.replace(block=block))
     if not weight.transposed:
         return _round(values, format)
-    rows = _round(values.t().contiguous(), format)
+    return inputs_first(_round(values.t().contiguous(), format))
+
+
+def inputs_first(rows: PackedWeight) -> PackedWeight:
     return _InputsFirst(
-        rows.payload, rows.scale, rows.global_scale, None, rows.shape, rows.format, rows.dtype
+        rows.payload, rows.scale, rows.global_scale, rows.offset, rows.shape, rows.format, rows.dtype
     )
 
 
@@ -77,9 +80,13 @@ def _round(values: Tensor, format: Format) -> PackedWeight:
     return PackedWeight.from_codes(codes, scale, format, values.dtype)
 
 
-def stored_bytes(packed: PackedWeight) -> int:
-    """With the padding that completes each row's last block in an engine."""
-    if not packed.format.is_blocked:
-        return packed.nbytes
-    padding = packed.shape[0] * (-packed.shape[1] % packed.format.block[-1])
-    return packed.nbytes + packed.format.element.payload_bytes(padding)
+def stored_bytes(weight: Weight, packed: PackedWeight, toolchain: Toolchain) -> int:
+    """In a plan, where each row's last block is filled up, and a table's FP8 scales may be widened."""
+    size = packed.nbytes
+    if packed.format.is_blocked:
+        size += packed.format.element.payload_bytes(
+            packed.shape[0] * (-packed.shape[1] % packed.format.block[-1])
+        )
+    if packed.format.is_microscaled and weight.is_table and capabilities.widens_lone_fp8(toolchain):
+        size += packed.scale.numel() * (packed.dtype.itemsize - 1)
+    return size

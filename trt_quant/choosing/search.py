@@ -57,7 +57,8 @@ class Option:
     noise: float
 
 
-def search(trials: Trials, formats: Sequence[str], budget: Budget, progress: Progress) -> Choice:
+def search(trials: Trials, budget: Budget, progress: Progress) -> Choice:
+    formats = menu.formats_of(trials.toolchain)
     if budget.metric is not None and not budget.is_kept(trials, {}):
         raise TrtQuantError(
             f"{budget.describe()} is out of reach: the best figure is {budget.measure(trials, {})}, "
@@ -161,7 +162,7 @@ def _bytes(trials: Trials, choice: Choice) -> int:
 
 def _plan_bytes(trials: Trials, choice: Choice) -> int:
     """A mix of formats needs more kernels, which can outweigh a narrow win."""
-    kernels = {(name, w.parameter.shape) for w, name in choice.items() if name not in (menu.FLOAT, "int8")}
+    kernels = {(name, w.parameter.shape) for w, name in choice.items() if name != menu.FLOAT}
     return _bytes(trials, choice) + len(kernels) * placement.KERNEL_SOURCE_BYTES
 
 

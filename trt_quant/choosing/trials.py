@@ -15,6 +15,7 @@ from trt_quant.choosing.weights import Weight, copy_model
 from trt_quant.errors import TrtQuantError
 from trt_quant.exporting.borrowing import borrowed
 from trt_quant.formats import PackedWeight
+from trt_quant.targets import Toolchain
 
 Choice = Mapping[Weight, str]
 """A format's name for each weight. One that is left out stays float."""
@@ -48,8 +49,10 @@ def read_batches(batches: Any) -> list[Batch]:
 class Trials:
     """Weights are swapped as floats, so that a trial costs no more than a run of the float model."""
 
-    def __init__(self, model: nn.Module, weights: list[Weight], batches: list[Batch]) -> None:
-        self.weights = weights
+    def __init__(
+        self, model: nn.Module, weights: list[Weight], batches: list[Batch], toolchain: Toolchain
+    ) -> None:
+        self.weights, self.toolchain = weights, toolchain
         self._model, self._twins = copy_model(model, weights)
         self._batches = batches
         self._packed: dict[tuple[Weight, str], PackedWeight] = {}
@@ -78,7 +81,9 @@ class Trials:
         return self._packed[weight, name]
 
     def bytes_of(self, weight: Weight, name: str) -> int:
-        return weight.parameter.nbytes if name == menu.FLOAT else menu.stored_bytes(self.packed(weight, name))
+        if name == menu.FLOAT:
+            return weight.parameter.nbytes
+        return menu.stored_bytes(weight, self.packed(weight, name), self.toolchain)
 
     def weight_error(self, weight: Weight, name: str) -> float:
         return _energy(self.packed(weight, name)().float() - weight.parameter.float())

@@ -37,6 +37,7 @@ class Weight:
     parameter: Tensor
     kind: Kind
     transposed: bool
+    is_table: bool
     holders: tuple[tuple[str, str], ...]
 
 
@@ -59,9 +60,9 @@ def find_weights(model: nn.Module) -> list[Weight]:
         layout = next((found for _, module, name in users if (found := _layout(module, name))), None)
         if layout and tensor.dtype in _FLOAT_TYPES and not nn.parameter.is_lazy(tensor) and tensor.numel():
             holders = tuple((path, name) for path, _, name in users)
-            weights.append(
-                _checked(Weight(clean_path(".".join(holders[0])).lstrip("."), tensor, *layout, holders))
-            )
+            name = clean_path(".".join(holders[0])).lstrip(".")
+            is_table = any(isinstance(module, nn.Embedding) for _, module, _ in users)
+            weights.append(_checked(Weight(name, tensor, *layout, is_table, holders)))
     if not weights:
         raise TrtQuantError(
             "it has no linear layer, embedding or convolution to quantize",

@@ -29,7 +29,7 @@ _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _OVERLOAD = "trt_quant_overload"
 
 
-class TensorRTQuantizer(Quantizer):  # type: ignore[misc]
+class TensorRTQuantizer(Quantizer):
     """Puts each Q/DQ where TensorRT fuses it, for ``prepare_pt2e`` and ``prepare_qat_pt2e``.
 
     Args:

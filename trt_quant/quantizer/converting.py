@@ -7,10 +7,10 @@ import operator
 from typing import Any
 
 import torch
-import torchao.quantization.quant_primitives  # noqa: F401  (registers the FP8 operators)
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torchao.quantization import quant_primitives  # noqa: F401  (registers the FP8 operators)
 
 from trt_quant.formats import FP8, Format
 from trt_quant.lowering.graph import aten, fake_of, named_arguments
@@ -26,13 +26,14 @@ def replace_with_pair(
     """A quantize and a dequantize in place of an observer's call."""
     graph, values, reader = model.graph, node.args[0], next(iter(node.users))
     dtype = fake_of(reader).dtype if isinstance(fake_of(reader), Tensor) else fake_of(values).dtype
-    decomposed = torch.ops.quantized_decomposed
+    decomposed: Any = torch.ops.quantized_decomposed
+    torchao: Any = torch.ops.torchao
     with graph.inserting_before(node):
         if format.element == FP8:
             # Not quantized_decomposed, which rounds to an integer on the way: 0.3 would become 0, not 0.3125.
             stored = _add_buffer(model, "scale", scale)
-            quantize = torch.ops.torchao.quantize_affine_float8_non_decomposed.default
-            dequantize = torch.ops.torchao.dequantize_affine_float8_non_decomposed.default
+            quantize = torchao.quantize_affine_float8_non_decomposed.default
+            dequantize = torchao.dequantize_affine_float8_non_decomposed.default
             codes = graph.call_function(quantize, (values, stored, torch.float8_e4m3fn))
             rounded = graph.call_function(dequantize, (codes, stored, dtype))
         else:
@@ -102,7 +103,7 @@ def _fold(model: fx.GraphModule, convolution: fx.Node, norm: fx.Node) -> None:
         or (transposed and layer["groups"] > 1)
     ):
         return
-    weight, bias = fuse_conv_bn_weights(*evaluate(model, parts), transpose=transposed)
+    weight, bias = fuse_conv_bn_weights(*evaluate(model, [*parts, transposed]))
     with model.graph.inserting_before(observer or convolution):
         layer["bias"], folded = _add_buffer(model, "bias", bias), _add_buffer(model, "weight", weight)
     if observer:

@@ -20,7 +20,7 @@ from trt_quant.quantizer.config import Settings
 _TRAINING_MOMENTUM = 0.05
 
 
-class _Observer(ObserverBase):  # type: ignore[misc]
+class _Observer(ObserverBase):
     def __init__(self, settings: Settings, where: str, dtype: torch.dtype, **spec: Any) -> None:
         super().__init__(dtype=dtype)
         self.settings, self.where = settings, where
@@ -129,7 +129,7 @@ class PerChannelWeightObserver(_Observer):
         converting.replace_with_pair(model, node, scale, self.format, self.ch_axis)
 
 
-class FakeQuantizer(FakeQuantizeBase):  # type: ignore[misc]
+class FakeQuantizer(FakeQuantizeBase):
     """Rounds as the engine will. Gradients pass straight through, except where a value was clipped."""
 
     observer: type[ActivationObserver | PerChannelWeightObserver] = ActivationObserver

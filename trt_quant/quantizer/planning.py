@@ -112,6 +112,9 @@ class Plan:
 
     def _plan_shared_scale(self, node: fx.Node) -> None:
         """Only where everything after it is quantized anyway, so that no float path is rounded."""
+        # Lowering pads such a pool's input, which would cut it off from its dequantize.
+        if named_arguments(node).get("ceil_mode"):
+            return
         after = list(placement.consumers(node))
         roundings = {self.edges.get(edge) for edge in after}
         inputs = [argument for argument in node.all_input_nodes if hasattr(fake_of(argument), "shape")]

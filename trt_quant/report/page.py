@@ -115,7 +115,7 @@ def _measured_errors(verification: Verification) -> Iterator[Markup]:
 
 
 def _tables(report: Report, layers: Sequence[Layer]) -> Iterator[Markup]:
-    columns = {
+    columns: dict[str, Sequence[str]] = {
         "Layer": [element("code", layer.name or "(model)") for layer in layers],
         "Kind": [layer.kind for layer in layers],
         "Input": [layer.input_format or "" for layer in layers],

@@ -25,7 +25,7 @@ def render(report: Report) -> Group:
     reasons = list(dict.fromkeys(layer.reason for layer in layers if layer.reason))
     on_gpu = any(layer.precision for layer in layers)
     headings = ["Layer", "Kind", "Input", "Weight", "Bytes", "Mode", *(["Kernel"] if on_gpu else [])]
-    rows = [
+    rows: list[Any] = [
         (
             layer.name or "(model)",
             layer.kind,
@@ -41,7 +41,7 @@ def render(report: Report) -> Group:
         for layer in layers
     ]
     notes = [Text(printable(f"({number}) {reason}")) for number, reason in enumerate(reasons, 1)]
-    parts = [table(headings, rows), *notes] if rows else []
+    parts: list[Any] = [table(headings, rows), *notes] if rows else []
     if report.fallbacks:
         fallbacks = [(entry.name or "(model)", entry.operator, entry.reason) for entry in report.fallbacks]
         parts.append(table(("Left to PyTorch", "Operator", "Reason"), dict.fromkeys(fallbacks)))
