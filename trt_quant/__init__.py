@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trt_quant.checkpoints import from_pretrained
     from trt_quant.choosing import autoquant
     from trt_quant.detection import detect
+    from trt_quant.generation.compiling import compile_language_model
     from trt_quant.inputs import Input
     from trt_quant.quantizer import TensorRTQuantizer
     from trt_quant.runtime.compiled import CompiledModule
@@ -27,6 +28,7 @@ __all__ = [
     "TrtQuantWarning",
     "autoquant",
     "compile",
+    "compile_language_model",
     "detect",
     "from_pretrained",
     "load",
@@ -39,6 +41,7 @@ _HOMES = {
     "Input": "inputs",
     "TensorRTQuantizer": "quantizer",
     "autoquant": "choosing",
+    "compile_language_model": "generation.compiling",
     "detect": "detection",
     "from_pretrained": "checkpoints",
     "load": "saving.reading",

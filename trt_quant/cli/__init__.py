@@ -8,10 +8,17 @@ from typing import Annotated
 import typer
 
 from trt_quant import installed
-from trt_quant.cli import compile, doctor, inspect, package, verify
+from trt_quant.cli import compile, doctor, generate, inspect, package, verify
 from trt_quant.cli.output import reporting_errors
 
-_COMMANDS = (compile.compile, inspect.inspect, verify.verify, package.package, doctor.doctor)
+_COMMANDS = (
+    compile.compile,
+    inspect.inspect,
+    verify.verify,
+    generate.generate,
+    package.package,
+    doctor.doctor,
+)
 
 app = typer.Typer(
     help="Compile quantized PyTorch models to TensorRT engines that stay quantized.",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -13,9 +14,11 @@ from trt_quant.cli import options
 from trt_quant.cli.inspect import show_file
 from trt_quant.cli.output import keeping_stdout_clean
 from trt_quant.errors import TrtQuantError
-from trt_quant.opening.models import open_model
-from trt_quant.opening.shapes import Shapes, parse_dtype
+from trt_quant.opening.models import is_causal_model, is_program, open_model
+from trt_quant.opening.recipe import CHOICES, Recipe
+from trt_quant.opening.shapes import DEFAULT_BATCH, Shapes, parse_dtype
 from trt_quant.progress import Progress
+from trt_quant.quiet import quiet
 from trt_quant.saving.atomic import check_writable
 from trt_quant.targets import parse_targets
 
@@ -40,6 +43,25 @@ def compile(
     simulator: Annotated[
         bool, Option("--simulator", help="Keep the network too, for simulate() and `verify`.")
     ] = False,
+    quantize: Annotated[
+        str | None,
+        Option(metavar="FORMAT", help=f"Quantize a float checkpoint's weights: {', '.join(CHOICES)}."),
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="For auto: a text on each line, or a .safetensors file of inputs.",
+        ),
+    ] = None,
+    min_sqnr_db: Annotated[
+        float | None,
+        Option(metavar="DB", help="For auto: how close the outputs must stay. The default is 30."),
+    ] = None,
+    no_cache: Annotated[
+        bool,
+        Option("--no-cache", help="Compile a causal language model as a plain engine, which can't generate."),
+    ] = False,
     batch: options.Batch = None,
     length: options.Length = None,
     image_size: options.ImageSize = None,
@@ -60,6 +82,13 @@ def compile(
     # Whatever can be refused without loading anything is refused first.
     shapes = Shapes.parse(batch, length, image_size, inputs or ())
     dtype = parse_dtype(dtype) if dtype else None
+    recipe = Recipe.parse(quantize, None if calibration is None else Path(calibration), min_sqnr_db)
+    if recipe and is_program(source):
+        raise TrtQuantError(
+            "--quantize applies to checkpoints only",
+            where=source,
+            remedy="Quantize the model before exporting it.",
+        )
     how = {"target": parse_targets(target or None) or None, "require_native": require_native}
     how |= _parse_settings(settings or ())
     if check_writable(output).exists() and os.path.exists(source) and os.path.samefile(source, output):
@@ -68,17 +97,32 @@ def compile(
     with keeping_stdout_clean():
         with progress.stage("load"):
             model = open_model(source, dtype=dtype, revision=revision, allow_pickle=allow_pickle)
-        compiled = _compile(model, shapes, how)
+        compiled = _compile(model, shapes, recipe, not (no_cache or shapes.inputs or is_program(source)), how)
         with progress.stage("save"):
             compiled.save(output, simulator=simulator)
     show_file(output, checksums=False, as_json=as_json)
 
 
-def _compile(model: Any, shapes: Shapes, how: dict[str, Any]) -> CompiledModule:
+def _compile(
+    model: Any, shapes: Shapes, recipe: Recipe | None, may_cache: bool, how: dict[str, Any]
+) -> CompiledModule:
     """`how` has the keyword arguments of `trt_quant.compile`."""
-    from trt_quant.opening.default_inputs import compile_for
+    with quiet():
+        from trt_quant.generation.compiling import compile_with_cache
+        from trt_quant.opening.default_inputs import compile_for, inputs_for
+        from trt_quant.opening.quantizing import quantize_model
 
-    return compile_for(model, shapes, **how)
+    if may_cache and is_causal_model(model):
+        if shapes.image_size:
+            raise TrtQuantError("--image-size does not apply to a language model", remedy="Leave it out.")
+        return compile_with_cache(model, recipe, shapes.batch or DEFAULT_BATCH, shapes.length, None, **how)
+    record: dict[str, bytes] = {}
+    if recipe is not None:
+        inputs_for(model, shapes)  # A mistake in the shapes shows before a long search.
+        model, record = quantize_model(model, recipe, how["target"], shapes=shapes)
+    compiled = compile_for(model, shapes, **how)
+    compiled._attachments |= record
+    return compiled
 
 
 def _parse_settings(written: Sequence[str]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def inputs_for(model: Any, shapes: Shapes) -> Arguments:
                 remedy=f"Choose among {', '.join(accepted)}.",
             )
         if shape.name.endswith("input_ids") and shape.dimensions:
-            _check_length(model, shape.dimensions[-1])
+            check_length(model, shape.dimensions[-1])
     named = {
         shape.name: _as_input(shape, torch.int64 if shape.name.endswith(("_ids", "_mask")) else model.dtype)
         for shape in described
@@ -74,7 +74,7 @@ def inputs_for(model: Any, shapes: Shapes) -> Arguments:
 
 def longest_sequence(model: Any) -> int | None:
     """The most tokens that the model has positions for, if it says."""
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     # RoBERTa and its relatives count positions from behind the padding token's.
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     unused = -1 if getattr(table, "padding_idx", None) is None else table.padding_idx  # type: ignore[union-attr]
@@ -95,8 +95,7 @@ def _defaults(model: Any, shapes: Shapes, accepted: Any) -> list[InputShape]:
         height, width = (size, size) if isinstance(size, int) else size
         sides = (shapes.image_size or _fixed(side) for side in (height, width))
         return [InputShape("pixel_values", (batch, _fixed(getattr(config, "num_channels", 3)), *sides))]
-    limit = longest_sequence(model) or DEFAULT_LENGTH.most
-    length = shapes.length or Range(*(min(size, limit) for size in DEFAULT_LENGTH))
+    length = shapes.length or default_length(model)
     # Those that the model's tokenizer returns.
     wanted = {
         "input_ids": True,
@@ -107,7 +106,12 @@ def _defaults(model: Any, shapes: Shapes, accepted: Any) -> list[InputShape]:
     return [InputShape(name, (batch, length)) for name in accepted if wanted.get(name)]
 
 
-def _check_length(model: Any, length: Range) -> None:
+def default_length(model: Any) -> Range:
+    limit = longest_sequence(model) or DEFAULT_LENGTH.most
+    return Range(*(min(size, limit) for size in DEFAULT_LENGTH))
+
+
+def check_length(model: Any, length: Range) -> None:
     if (limit := longest_sequence(model)) and length.most > limit:
         raise TrtQuantError(
             f"{type(model).__name__} has positions for {limit} tokens, not for {length.most}",

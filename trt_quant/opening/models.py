@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.quiet import quiet
@@ -15,6 +15,15 @@ if TYPE_CHECKING:
 
 def is_program(source: str) -> bool:
     return source.lower().endswith(".pt2") and not os.path.isdir(source)
+
+
+def is_causal_model(model: Any) -> bool:
+    """Whether it is a model of transformers that continues a text."""
+    if not hasattr(model, "can_generate") or not model.can_generate() or model.config.is_encoder_decoder:
+        return False
+    # BERT and its relatives have such a head too, but look ahead unless they are told not to.
+    looks_ahead = hasattr(model.base_model, "encoder") and not getattr(model.config, "is_decoder", False)
+    return model.main_input_name == "input_ids" and not looks_ahead
 
 
 def open_model(

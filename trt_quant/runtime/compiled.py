@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.generation import DESCRIPTION
+from trt_quant.generation.calling import Caller
 from trt_quant.report import Report
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Program, RunEngine
@@ -28,6 +30,8 @@ class CompiledModule(nn.Module):
         self._attachments: dict[str, bytes] = {}
         # After `load`, the versions that compiled the model.
         self._libraries: dict[str, str] | None = None
+        # Made from the attachments, on first use.
+        self._tokenizer: Any = None
         self.eval()
 
     @property
@@ -36,12 +40,34 @@ class CompiledModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the plans. Inputs are moved to the GPU, and the results stay there."""
-        inputs = self._signature.flatten(args, kwargs)
-        return self._run(inputs, Engine._run, self._choose_gpu(inputs))
+        return self._call(args, kwargs, simulate=False)
 
     def simulate(self, *args: Any, **kwargs: Any) -> Any:
         """Evaluate the networks that the plans were built from, layer by layer on the CPU."""
-        return self._run(self._signature.flatten(args, kwargs), Engine._simulate, torch.device("cpu"))
+        return self._call(args, kwargs, simulate=True)
+
+    def generate(
+        self,
+        prompts: Any = None,
+        max_new_tokens: int | None = None,
+        *,
+        simulate: bool = False,
+        chat: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Continue prompts, with a model from `compile_language_model`.
+
+        Args:
+            prompts: A text or a list of texts, for which the continuations come back. Or token ids, for
+                which a tensor of the prompts and their continuations comes back, as in transformers.
+            max_new_tokens: The default is 64, within the compiled length.
+            simulate: Evaluate the network on the CPU, instead of running the plan.
+            chat: Put each text into the tokenizer's chat template, as a user's message.
+            options: Those of transformers' ``generate`` for sampling, beams and stopping.
+        """
+        from trt_quant.generation.generating import generate
+
+        return generate(self, prompts, simulate, chat, {**options, "max_new_tokens": max_new_tokens})
 
     def save(self, path: str | os.PathLike[str], simulator: bool = False) -> None:
         """Write one file for `trt_quant.load`. An earlier file is replaced whole, or not at all.
@@ -62,6 +88,20 @@ class CompiledModule(nn.Module):
         from trt_quant.upstream.running import as_stock_module
 
         return as_stock_module(self._program, self._signature, device, lambda engine: engine._load(device))
+
+    @property
+    def _has_cache(self) -> bool:
+        return DESCRIPTION in self._attachments
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any], simulate: bool) -> Any:
+        call = Caller(self).call if self._has_cache else self._call_program
+        return call(args, kwargs, simulate)
+
+    def _call_program(self, args: Sequence[Any], kwargs: Mapping[str, Any], simulate: bool) -> Any:
+        inputs = self._signature.flatten(args, kwargs)
+        if simulate:
+            return self._run(inputs, Engine._simulate, torch.device("cpu"))
+        return self._run(inputs, Engine._run, self._choose_gpu(inputs))
 
     def _choose_gpu(self, inputs: Sequence[Any]) -> torch.device:
         if not torch.cuda.is_available():

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.generation.calling import Caller
 from trt_quant.runtime.compiled import CompiledModule
 from trt_quant.runtime.program import Reference
 from trt_quant.runtime.signature import TensorSpec
@@ -34,10 +35,10 @@ class Answer(NamedTuple):
 
 class Service:
     def __init__(self, compiled: CompiledModule, simulate: bool, max_response_bytes: int) -> None:
-        self._compiled = compiled
+        self._signature = Caller(compiled).signature if compiled._has_cache else compiled._signature
         self._call = compiled.simulate if simulate else compiled
         self._max_response_bytes = max_response_bytes
-        self._specs = [spec for spec in compiled._signature.inputs if isinstance(spec, TensorSpec)]
+        self._specs = [spec for spec in self._signature.inputs if isinstance(spec, TensorSpec)]
         known = {
             spec.name: spec
             for specs in (self._specs, *(e.outputs for e in compiled.engines))
@@ -58,7 +59,7 @@ class Service:
         for index, body in enumerate(bodies):
             try:
                 tensors = read_request(body, self._specs)
-                self._compiled._signature.flatten((), self._compiled._signature.arguments_from(tensors))
+                self._signature.flatten((), self._signature.arguments_from(tensors))
                 requests[index] = tensors
             except TrtQuantError as error:
                 answers[index] = _refusal(400, error)
@@ -97,7 +98,7 @@ class Service:
             return [_refusal(500, "The model failed on this request. See the server's log.")]
 
     def _run(self, requests: list[Tensors]) -> list[Any]:
-        arguments_from = self._compiled._signature.arguments_from
+        arguments_from = self._signature.arguments_from
         if len(requests) == 1:
             return [self._call(**arguments_from(requests[0]))]
         joined = {name: torch.cat([request[name] for request in requests]) for name in requests[0]}

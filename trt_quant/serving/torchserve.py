@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.generation import DESCRIPTION
 from trt_quant.opening.shapes import DEFAULT_BATCH
 from trt_quant.saving.archive import open_archive
 from trt_quant.saving.atomic import as_path, replacing
@@ -72,9 +73,9 @@ def _check_engine(file: str, settings: HandlerSettings) -> tuple[int, str | None
         if settings.simulate and not manifest.can_simulate:
             raise TrtQuantError("it was saved without its network", remedy="Compile it with --simulator.")
         archive.check()
-        reason = why_no_batch_dimension(manifest.inputs, manifest.outputs) or why_rows_interact(
-            manifest.rows_mix_at
-        )
+        # The handler fills in a language model's other inputs.
+        inputs = manifest.inputs[:2] if DESCRIPTION in manifest.attachments else manifest.inputs
+        reason = why_no_batch_dimension(inputs, manifest.outputs) or why_rows_interact(manifest.rows_mix_at)
         return 1 if reason else manifest.inputs[0].max_shape[0], reason
 
 

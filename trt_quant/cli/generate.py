@@ -1,0 +1,101 @@
+"""``trt-quant generate``."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+from typer import Option
+
+import trt_quant
+from trt_quant.cli import options
+from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.errors import TrtQuantError
+from trt_quant.progress import Progress
+from trt_quant.quiet import quiet
+
+
+def generate(
+    file: options.File,
+    prompts: Annotated[
+        list[str] | None,
+        Option("--prompt", metavar="TEXT", help="A text to continue; repeat it for several."),
+    ] = None,
+    token_ids: Annotated[
+        list[str] | None,
+        Option(metavar="IDS", help="A prompt as token ids, such as 5,17,3, in place of --prompt."),
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="The default is 64, within the compiled length.")
+    ] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Put each prompt into the chat template, and print only the answer.")
+    ] = False,
+    simulate: Annotated[bool, Option("--simulate", help="Evaluate the network on the CPU.")] = False,
+    sample: Annotated[
+        bool | None,
+        Option(
+            "--sample/--greedy",
+            help="The default is the model's own way, or sampling if one of the next three flags is given.",
+            show_default=False,
+        ),
+    ] = None,
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(min=0, help="Sample among this many tokens; 0 for all.")] = None,
+    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample within this probability.")] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="For samples that repeat.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, repeats get less likely.")] = None,
+    num_beams: Annotated[int | None, Option(min=1, help="Search with this many beams.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Stop after this text; repeat it for several.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Continue texts with a compiled language model."""
+    if bool(prompts) == bool(token_ids) or (chat and token_ids):
+        raise TrtQuantError(
+            "it needs prompts of one kind", remedy="Give --prompt, or --token-ids and no --chat."
+        )
+    given = prompts or [_parse_ids(text) for text in token_ids or ()]
+    settings = {
+        "max_new_tokens": max_new_tokens,
+        "do_sample": sample,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "num_beams": num_beams,
+        "stop_strings": stop or None,
+    }
+    progress = Progress()
+    with keeping_stdout_clean():
+        with progress.stage("load"):
+            compiled = trt_quant.load(file)
+        with progress.stage("generate"), quiet():
+            import torch
+
+            from trt_quant.generation.generating import Request
+
+            request = Request(compiled, simulate, settings)
+            torch.seed() if seed is None else torch.manual_seed(seed)
+            completions = request.complete(given, chat)
+    lines = [
+        ("" if chat else done.prompt) + (done.text or "")
+        if isinstance(done.prompt, str)
+        else ",".join(map(str, done.prompt + done.token_ids))
+        for done in completions
+    ]
+    data = {
+        "runtime": "simulator" if simulate else "tensorrt",
+        "completions": [done._asdict() for done in completions],
+    }
+    show(data, "\n\n".join(lines).expandtabs(4), as_json=as_json)
+
+
+def _parse_ids(text: str) -> list[int]:
+    parts = re.split(r"\s*,\s*|\s+", text.strip().strip("[]").strip())
+    if not all(re.fullmatch(r"[0-9]{1,10}", part) for part in parts):
+        raise TrtQuantError(
+            f"{text!r:.60} is no list of token ids", where="--token-ids", remedy="Write them as 5,17,3."
+        )
+    return [int(part) for part in parts]

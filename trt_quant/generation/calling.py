@@ -1,0 +1,99 @@
+"""Calls the engine of a language model: step by step, or once and like the model itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from trt_quant.errors import TrtQuantError
+from trt_quant.generation.description import Description
+from trt_quant.generation.past import Past, count_positions
+from trt_quant.runtime.signature import Signature, TensorSpec
+from trt_quant.runtime.structure import SavedClass
+
+if TYPE_CHECKING:
+    from trt_quant.runtime.compiled import CompiledModule
+
+_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
+# transformers' own options, at the one value that fits a single call.
+_IDLE_OPTIONS = {"use_cache": False, "return_dict": True}
+_OUTPUT = SavedClass("transformers.modeling_outputs.CausalLMOutputWithPast", ["logits"])
+
+
+class Caller:
+    """It needs only torch."""
+
+    def __init__(self, compiled: CompiledModule) -> None:
+        self.description = Description.of(compiled)
+        self._compiled = compiled
+        self._specs: dict[str, Any] = compiled._signature.arguments_from(
+            {spec.name: spec for spec in compiled._signature.inputs}  # type: ignore[misc]
+        )
+        self.max_batch, self.max_length = self._specs["input_ids"].max_shape
+
+    @property
+    def signature(self) -> Signature:
+        """That of a call like the model's, for a server."""
+        names = _ARGUMENTS[:2]
+        leaf = pytree.treespec_leaf()
+        return Signature(
+            names,
+            dict.fromkeys(names, leaf),
+            tuple(self._specs[name] for name in names),
+            pytree.TreeSpec(SavedClass, _OUTPUT, [leaf]),
+            self._compiled._signature.rows_mix_at,
+        )
+
+    def empty_past(self, ids: Tensor) -> Past:
+        return Past.empty(len(ids), self._specs["past_keys"], self._specs["past_values"], ids.device)
+
+    def step(
+        self, past: Past, ids: Tensor, mask: Tensor, positions: Tensor, simulate: bool
+    ) -> tuple[Tensor, Past]:
+        """The last token's logits, and the cache with the new tokens."""
+        last = ids.new_tensor([ids.shape[1] - 1])
+        result = self._compiled._call_program((), past.arguments(ids, mask, positions, last), simulate)
+        return result["logits"], Past(torch.cat([past.mask, mask], 1), result["keys"], result["values"])
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], simulate: bool) -> Any:
+        result = self._compiled._call_program((), self.engine_arguments(args, kwargs), simulate)
+        return _OUTPUT.build([result["logits"]])
+
+    def engine_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """From the model's arguments: an empty cache, and the logits of every token."""
+        given = self._bind(args, kwargs)
+        ids = given["input_ids"]
+        if isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape[1] > self.max_length:
+            raise TrtQuantError(
+                f"it has {ids.shape[1]} tokens, outside the compiled range of 1..{self.max_length}",
+                where="input 'input_ids'",
+                remedy="Shorten it, or compile with a larger max_length (--length).",
+            )
+        sizes: dict[str, tuple[int, str]] = {}
+        for name in filter(given.__contains__, _ARGUMENTS):
+            spec: TensorSpec = self._specs[name]
+            spec.check(given[name], sizes)
+        mask = given.get("attention_mask", torch.ones_like(ids))
+        positions = given.get("position_ids", count_positions(mask, self.description.positions_skip_padding))
+        return self.empty_past(ids).arguments(ids, mask, positions, torch.arange(ids.shape[1]))
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given = {**dict(zip(_ARGUMENTS[:2], args, strict=False)), **kwargs}
+        is_complete = len(given) == len(args) + len(kwargs)
+        given = {
+            name: value
+            for name, value in given.items()
+            if value is not None and value is not _IDLE_OPTIONS.get(name)
+        }
+        if not is_complete or "input_ids" not in given or given.keys() - set(_ARGUMENTS):
+            got = f"{len(args)} positional" + "".join(f", {name}=" for name in kwargs)
+            raise TrtQuantError(
+                f"a language model takes input_ids, and optionally attention_mask and position_ids, but got "
+                f"({got})",
+                remedy="Pass only those. To continue a text with the cache, call generate().",
+            )
+        return given

@@ -1,0 +1,53 @@
+"""Merges a call's options with the model's defaults, and refuses those that the engine can't honour."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from trt_quant.errors import TrtQuantError
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+# Lists of what works, not of what doesn't: other options swap the cache, or fetch code from the Hub.
+_SETTINGS = (
+    *_SAMPLING,
+    *("do_sample", "num_beams", "num_return_sequences", "length_penalty", "early_stopping"),
+    *("max_new_tokens", "min_new_tokens", "min_length", "max_time", "stop_strings"),
+    *("repetition_penalty", "no_repeat_ngram_size", "exponential_decay_length_penalty"),
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("renormalize_logits", "remove_invalid_values"),
+)
+_RESULTS = ("return_dict_in_generate", "output_scores", "output_logits")
+_HOOKS = ("streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_COUNTS = ("max_new_tokens", "num_beams", "num_return_sequences")
+
+
+def read_options(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A ``GenerationConfig``, and the other arguments for ``generate``. None stands for the default."""
+    known = (*_SETTINGS, *_RESULTS, *_HOOKS)
+    if unknown := [name for name in options if name not in known]:
+        close = difflib.get_close_matches(unknown[0].replace("max_length", "max_new_tokens"), known, 1, 0.8)
+        raise TrtQuantError(
+            f"generate() has no option {unknown[0]!r}",
+            remedy=f"Did you mean {close[0]!r}?" if close else f"Choose among {', '.join(sorted(known))}.",
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    hooks = {name: given.pop(name) for name in _HOOKS if name in given}
+    if given.get("temperature") == 0:
+        given["do_sample"] = False
+    elif given.keys() & set(_SAMPLING):
+        given.setdefault("do_sample", True)
+    settings = {name: defaults[name] for name in _SETTINGS if defaults.get(name) is not None}
+    # A checkpoint's own count is often beyond the compiled length, and is no request of the caller's.
+    settings.pop("max_new_tokens", None)
+    settings |= given
+    if not settings.get("do_sample"):
+        settings = {name: value for name, value in settings.items() if name not in _SAMPLING}
+    for name in _COUNTS:
+        if type(count := settings.get(name, 1)) is not int or count < 1:
+            raise TrtQuantError(f"`{name}` is {count!r:.40}", remedy="Pass a positive integer.")
+    return GenerationConfig(**settings, use_cache=True), hooks

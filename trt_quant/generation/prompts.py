@@ -1,0 +1,85 @@
+"""From what a caller passes as prompts to token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_quant.checkpoints.folder import first_line
+from trt_quant.errors import TrtQuantError
+
+_USAGE = "Pass a text, a list of texts, or token ids of shape [batch, length]."
+
+
+def is_text(prompts: Any) -> bool:
+    is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
+    return isinstance(prompts, str) or (is_list and all(isinstance(prompt, str) for prompt in prompts))
+
+
+def encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise TrtQuantError("a prompt is not valid Unicode", remedy="Pass it as UTF-8.") from None
+    if not chat:
+        start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+        return tokenizer(prompt).input_ids or start
+    if not tokenizer.chat_template:
+        raise TrtQuantError("the tokenizer has no chat template", remedy="Leave `chat` (--chat) out.")
+    try:
+        turn = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+    except Exception as error:  # A template may raise anything.
+        raise TrtQuantError(
+            f"the chat template fails ({first_line(error)})", remedy="Write the conversation as plain text."
+        ) from error
+
+
+def decode_after(tokenizer: Any, prompt: list[int], continuation: list[int]) -> str:
+    """Decoded alone, a continuation may lose the space that it begins with."""
+    before, whole = (
+        tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt, prompt + continuation)
+    )
+    if whole.startswith(before):
+        return whole[len(before) :]
+    return tokenizer.decode(continuation, skip_special_tokens=True)
+
+
+def as_batch(prompts: Any, mask: Any, padding: int) -> tuple[Tensor, Tensor]:
+    """Ids and their mask, from a tensor, a tokenizer's output, or lists, which get padded on the left."""
+    if isinstance(prompts, Mapping) and "input_ids" in prompts:
+        prompts, mask = prompts["input_ids"], prompts.get("attention_mask") if mask is None else mask
+    rows = _as_rows(prompts, "the prompts")
+    masks = [[1] * len(row) for row in rows] if mask is None else _as_rows(mask, "`attention_mask`")
+    if [*map(len, masks)] != [*map(len, rows)] or any(set(row) - {0, 1} for row in masks):
+        raise TrtQuantError(
+            "`attention_mask` does not fit the token ids", remedy="Pass a 0 or a 1 for each token."
+        )
+    if not all(any(row) for row in masks):
+        raise TrtQuantError("a prompt has no tokens", remedy="Give it at least one.")
+    if not all(row[-1] for row in masks):
+        raise TrtQuantError(
+            "a prompt is padded on the right, so the model would continue the padding",
+            remedy="Tokenize with padding_side='left'.",
+        )
+    width = max(map(len, rows))
+    return (
+        torch.tensor([[padding] * (width - len(row)) + row for row in rows]),
+        torch.tensor([[0] * (width - len(row)) + row for row in masks], dtype=torch.int64),
+    )
+
+
+def _as_rows(given: Any, name: str) -> list[list[int]]:
+    def plain(item: Any) -> Any:
+        item = item.tolist() if hasattr(item, "tolist") else item
+        return [*map(plain, item)] if isinstance(item, list | tuple) else item
+
+    rows = plain(given)
+    if isinstance(rows, list) and rows:
+        rows = rows if all(isinstance(row, list) for row in rows) else [rows]
+        if all(isinstance(item, int) and abs(item) < 2**63 for row in rows for item in row):
+            return rows
+    raise TrtQuantError(f"{name} can't be read from {given!r:.60}", remedy=_USAGE)
