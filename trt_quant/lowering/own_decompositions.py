@@ -18,12 +18,27 @@ def decompositions(
     experimental: bool = False, attention: bool = False, fp32_accumulation: bool = False
 ) -> Mapping[Any, Callable[..., Any]]:
     """Torch-TensorRT's, with ours on top."""
+    table = dict(registry.decompositions(experimental, attention, fp32_accumulation))
+    if (attend := table.get(aten.scaled_dot_product_attention.default)) is not None:
+        table[aten.scaled_dot_product_attention.default] = functools.partial(_attention, attend)
     return {
-        **registry.decompositions(experimental, attention, fp32_accumulation),
+        **table,
         aten.copy.default: _copy,
         aten.select_scatter.default: _select_scatter,
         aten.slice_scatter.default: _slice_scatter,
     }
+
+
+def _attention(
+    attend: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """A row that attends to nothing, as left padding does, gives zeros in PyTorch but NaN in a softmax."""
+    if attn_mask is None:
+        return attend(query, key, value, None, *args, **kwargs)
+    is_bool = attn_mask.dtype == torch.bool
+    attends = (attn_mask if is_bool else attn_mask > -torch.inf).to(query.dtype).amax(-1, keepdim=True)
+    opened = torch.logical_or(attn_mask, attends == 0) if is_bool else torch.where(attends == 0, 0, attn_mask)
+    return attend(query, key, value, opened, *args, **kwargs) * attends
 
 
 def _copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
