@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Tests must run the compiler, and leave the user's cache alone.
+os.environ["TRT_QUANT_CACHE"] = "off"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import math
 import warnings
 
@@ -17,9 +18,7 @@ DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, to
 
 
 def mlp(*widths, dtype=torch.float32):
-    layers = [
-        part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.ReLU())
-    ]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1]).to(dtype).eval()
 
 

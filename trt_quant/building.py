@@ -147,11 +147,11 @@ def layer_name(node: fx.Node) -> str:
 
 def _as_call(node: fx.Node, names: Mapping[fx.Node, str]) -> TorchCall:
     args, kwargs = map_arg((node.args, node.kwargs), lambda argument: Reference(names[argument]))
-    return TorchCall(names[node], node.target, args, dict(kwargs))  # type: ignore[arg-type]
+    return TorchCall(names[node], node.target, args, dict(kwargs))
 
 
 def _constant(graph: Graph, node: fx.Node) -> Tensor | Program:
-    return graph.value(node) if graph.is_constant(node) else _subprogram(graph.subgraphs[str(node.target)])  # type: ignore[no-any-return]
+    return graph.value(node) if graph.is_constant(node) else _subprogram(graph.subgraphs[str(node.target)])
 
 
 def _subprogram(module: fx.GraphModule) -> Program:
@@ -170,10 +170,10 @@ def _program(
 ) -> Program:
     inputs = tuple(names[node] for node in graph.find_nodes(op="placeholder"))
     outputs = map_arg(graph.output_node().args[0], lambda node: Reference(names[node]))
-    return Program(inputs, tuple(steps), tuple(outputs), constants)  # type: ignore[arg-type]
+    return Program(inputs, tuple(steps), tuple(outputs), constants)
 
 
-class _BuildMonitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+class _BuildMonitor(trt.IProgressMonitor):
     def __init__(self, progress: Progress) -> None:
         trt.IProgressMonitor.__init__(self)
         self._progress = progress

@@ -13,7 +13,10 @@ from trt_quant import reporting
 from trt_quant.advising import advise
 from trt_quant.advising.inspector import with_precisions
 from trt_quant.building import build_program
+from trt_quant.caching.cache import Cache
+from trt_quant.caching.key import Request
 from trt_quant.detection import sources_of
+from trt_quant.detection.source import Source
 from trt_quant.exporting.examples import make_examples
 from trt_quant.exporting.export import export
 from trt_quant.lowering.partition import partition
@@ -35,11 +38,18 @@ def run_pipeline(
     require_native: bool,
     given_settings: dict[str, Any],
 ) -> CompiledModule:
+    cache = Cache.from_settings(given_settings)
     torch_modules = tuple(given_settings.pop("torch_executed_modules", None) or ())
     settings = make_settings(given_settings)
     toolchain, candidates = choose_toolchain(target)
     sources = sources_of(model)
     examples = make_examples(model, inputs, kwarg_inputs, dynamic_shapes)
+    request = Request(model, examples, toolchain, candidates, require_native, settings, torch_modules)
+    return cache.get_or_compile(request, lambda: _compile(request, sources))
+
+
+def _compile(request: Request, sources: list[Source]) -> CompiledModule:
+    model, examples, toolchain, candidates, require_native, settings, torch_modules = request
     progress = Progress()
     with progress.stage("export"):
         exported = export(model, examples, sources)

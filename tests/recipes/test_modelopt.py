@@ -66,10 +66,7 @@ def test_every_other_preset_compiles_or_is_refused_by_name(preset):
             block_sparse_moe=Function(lambda m, x: m.experts(x), experts=mlp(32, 32)),
         )
         ids = torch.randn(2, 32)
-    if "ROTATE" in preset:
-        model = mtq.quantize(model, config)
-    else:
-        model = with_modelopt(model, config, ids)
+    model = mtq.quantize(model, config) if "ROTATE" in preset else with_modelopt(model, config, ids)
     if preset in REFUSED:
         with pytest.raises(trt_quant.TrtQuantError, match=rf"_quantizer: .*{REFUSED[preset]}"):
             build(model, ids)

@@ -69,7 +69,7 @@ def emit_activation(
     *,
     emulated: bool = False,
 ) -> Value:
-    """Round `values` to the format: as Q/DQ where TensorRT has one, unless `emulated`, else in float layers."""
+    """Round `values` to the format: as a Q/DQ, unless `emulated` or TensorRT has none for it."""
     if format.is_microscaled:
         rounded = _dynamic_quantize(values, scale, format, dtype)
         return _hidden_from_fusion(rounded) if emulated else rounded
@@ -176,7 +176,7 @@ def _shared_constant(ctx: Any, payload: Tensor, shape: Any, dtype: Any) -> Value
 
 
 def _holds_scales(dtype: torch.dtype, weight: PackedWeight) -> bool:
-    """Whether the type keeps the block scales about as well as it keeps the weights: FP16 underflows early."""
+    """Whether the type keeps the block scales as well as it keeps the weights. FP16 underflows early."""
     if dtype != torch.float16 or weight.format.scale_type == "e8m0":
         return True
     exact = weight.scale.float() * (1 if weight.global_scale is None else weight.global_scale)

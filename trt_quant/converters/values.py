@@ -25,7 +25,7 @@ _OPERATION = trt.ElementWiseOperation
 
 
 class Value:
-    """Takes a ``trt.ITensor``, or makes a constant of a tensor or an array. Operands broadcast as in torch."""
+    """From a ``trt.ITensor``, a tensor or an array. Operands broadcast as in torch."""
 
     def __init__(self, ctx: Any, tensor: Any) -> None:
         self.ctx = ctx

@@ -106,7 +106,7 @@ def _check_quantizer(path: str, quantizer: Any) -> None:
         raise TrtQuantError(
             "the quantizer is still calibrating",
             where=path,
-            remedy="Let mtq.quantize() finish, or call load_calib_amax(), disable_calib() and enable_quant().",
+            remedy="Let mtq.quantize() finish, or call load_calib_amax() and disable_calib().",
         )
     unsupported = None
     if quantizer.rotate_is_enabled:
@@ -119,5 +119,5 @@ def _check_quantizer(path: str, quantizer: Any) -> None:
         raise TrtQuantError(
             f"{unsupported} can't be compiled",
             where=path,
-            remedy="Quantize with a preset in the support table, such as NVFP4_DEFAULT_CFG or FP8_DEFAULT_CFG.",
+            remedy="Quantize with a preset in the support table, such as NVFP4_DEFAULT_CFG.",
         )

@@ -58,7 +58,7 @@ def _read(weight: Any, quantizer: Any, where: str) -> PackedWeight:
         data = data[tuple(slice(size) for size in shape)]
         return PackedWeight(data, scale, None, None, shape, format, dtype)
     if kind == "INT4QTensor" and scale is not None:
-        # The earlier value is in the high nibble, blocks run over the flat tensor, and scales are reciprocals.
+        # High nibble first, blocks over the flat tensor, and reciprocal scales.
         codes = torch.stack([data >> 4, data & 0xF], dim=-1).reshape(-1, blocks[-1]).to(torch.int8) - 8
         return PackedWeight.from_codes(codes, 1 / scale.float(), Format(INT4, PER_ROW), dtype)
     if kind == "MXFP4QTensor" and scale is not None:

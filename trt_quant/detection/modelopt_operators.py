@@ -43,7 +43,7 @@ def format_of(arguments: Mapping[str, Any], where: str) -> Format:
 
 
 def scale_from_amax(amax: Any, format: Format) -> Any:
-    """For an FP32 tensor, or a network's value. A dead range gives zeros as integers, and counts as 1 in FP8."""
+    """For an FP32 tensor or a network's value. A dead range gives zeros, but counts as 1 in FP8."""
     if format.element == FP8:
         return amax.where(amax > _DEAD_FP8_AMAX, 1.0) / float(format.high)
     return amax.where(amax > _DEAD_INTEGER_AMAX, 0.0) / float(format.high)
@@ -55,7 +55,7 @@ def check_amax(amax: torch.Tensor, where: str) -> None:
             raise TrtQuantError(
                 f"its amax is {what}",
                 where=where,
-                remedy="Calibrate again on finite data, in a type that holds its range, or disable the quantizer.",
+                remedy="Calibrate on finite data, in a type that holds its range, or disable it.",
             )
 
 
@@ -82,7 +82,7 @@ def _lower_quantize(graph: Graph, node: fx.Node) -> None:
 
 
 def _scale_of(amax: torch.Tensor, format: Format) -> torch.Tensor:
-    return scale_from_amax(amax.float(), format)  # type: ignore[no-any-return]
+    return scale_from_amax(amax.float(), format)
 
 
 def _lower_block_quantize(graph: Graph, node: fx.Node) -> None:
@@ -102,7 +102,7 @@ def _lower_block_quantize(graph: Graph, node: fx.Node) -> None:
 
 
 def _global_scale(amax: torch.Tensor) -> torch.Tensor:
-    return aten.amax(amax.float().reshape(-1), [0]) / float(FP4.high * FP8.high)  # type: ignore[no-any-return]
+    return aten.amax(amax.float().reshape(-1), [0]) / float(FP4.high * FP8.high)
 
 
 def _no_such_type(bits: int, exponent_bits: int, where: str, kind: str = "") -> TrtQuantError:

@@ -53,7 +53,7 @@ class PT2E(Source):
                 raise TrtQuantError(
                     "the observer is still calibrating",
                     where=path,
-                    remedy="Call convert_pt2e() on a prepared graph, or disable_observer() on a FakeQuantize.",
+                    remedy="Call convert_pt2e() on a graph, or disable_observer() on a FakeQuantize.",
                 )
             # Its own forward branches on buffers, which export can't follow.
             module.forward = functools.partial(_fake_quantize, module, bool(module.fake_quant_enabled[0]))

@@ -55,12 +55,12 @@ def _is(node: Any, prefix: str) -> bool:
 
 
 def _evaluate(graph: Graph, node: fx.Node) -> fx.Node:
-    return graph.constant(node.target(*graph.value(node.args), **graph.value(node.kwargs)))  # type: ignore[operator]
+    return graph.constant(node.target(*graph.value(node.args), **graph.value(node.kwargs)))
 
 
 def _lower_choice(graph: Graph, node: fx.Node) -> None:
     if getattr(node.target, "namespace", None) == "torchao":
-        graph.replace(node, inline(graph, node.target, *node.args, **node.kwargs))  # type: ignore[arg-type]
+        graph.replace(node, inline(graph, node.target, *node.args, **node.kwargs))
     elif str(node.target).endswith(".tensor"):
         values, low, high, smallest, _ = named_arguments(node).values()
         symmetric = "symmetric" in str(node.target)
@@ -139,7 +139,7 @@ def _read_parameters(graph: Graph, node: fx.Node, code_type: torch.dtype) -> _Pa
         if "axis" in arguments
         else []
     )
-    block = None
+    block: tuple[int, ...] | None = None
     if "group_size" in arguments:
         block = (1, arguments["group_size"])
     elif "block_size" in arguments and any(
@@ -148,12 +148,12 @@ def _read_parameters(graph: Graph, node: fx.Node, code_type: torch.dtype) -> _Pa
     ):
         block = tuple(arguments["block_size"])
     elif "block_size" in arguments:
-        sizes = graph.sizes(node.args[0])  # type: ignore[arg-type]
+        sizes = graph.sizes(node.args[0])
         shape = [
             size if extent == 1 else 1 for extent, size in zip(arguments["block_size"], sizes, strict=True)
         ]
     elif not shape and fake_of(scale).dim() == fake.dim():
-        shape = graph.sizes(scale)  # type: ignore[arg-type]
+        shape = graph.sizes(scale)
     if zero_point is not None and graph.is_constant(zero_point) and not graph.value(zero_point).any():
         zero_point = None
     scale, zero_point = (

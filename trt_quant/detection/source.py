@@ -29,7 +29,7 @@ class Source:
 
     @contextlib.contextmanager
     def exporting(self, model: nn.Module) -> Iterator[None]:
-        """Entered around ``torch.export``. It may change the model's modules, which are put back afterwards."""
+        """Entered around ``torch.export``. It may change the modules, which are put back afterwards."""
         yield
 
     def lower(self, graph: Graph) -> None:

@@ -18,8 +18,9 @@ _FLOAT_GRIDS = {"fp8": (3, 2.0**-6), "fp4": (1, 1.0)}
 def estimate_sqnr_db(weight: PackedWeight) -> float | None:
     """Rounding to a step ``s`` adds noise of ``s**2 / 12``. Clipping and sparsity leave no trace in codes."""
     element, count = weight.format.element, len(weight.payload)
-    places = torch.arange(count)
-    if count > _SAMPLES:
+    if count <= _SAMPLES:
+        places = torch.arange(count)
+    else:
         places = torch.randint(count, (_SAMPLES,), generator=torch.Generator().manual_seed(0))
     per_byte = 8 // element.bits
     codes = element.unpack(weight.payload[places].cpu(), (len(places), per_byte))[:, 0].double()

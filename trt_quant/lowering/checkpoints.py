@@ -22,7 +22,7 @@ def mark_checkpoints(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> N
             if not any(
                 "InputQuantizer" in _innermost_class(user) and _is_output(user) for user in node.users
             ):
-                _mark(marked, Checkpoint(*place, seen[place]))  # type: ignore[arg-type]
+                _mark(marked, Checkpoint(*place, seen[place]))
             seen[place] += 1
     _mark_module_inputs(graph, is_quantizer)
 

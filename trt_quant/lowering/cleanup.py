@@ -52,9 +52,9 @@ def truncate_double(graph: Graph) -> None:
     graph.constants.update({name: narrowed(tensor) for name, tensor in graph.constants.items()})  # type: ignore[misc]
     for node in list(graph.fx.nodes):
         if node.op in ("call_function", "get_attr"):
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), narrowed)  # type: ignore[misc]
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), narrowed)
             with graph.fake_mode:
-                node.meta["val"] = map_aggregate(fake_of(node), narrowed)  # type: ignore[arg-type]
+                node.meta["val"] = map_aggregate(fake_of(node), narrowed)
     for node in graph.fx.find_nodes(op="placeholder"):
         if getattr(fake_of(node), "dtype", None) == torch.float64:
             for user in [user for user in node.users if user is not output]:

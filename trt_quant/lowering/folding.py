@@ -22,7 +22,7 @@ def fold_constants(graph: Graph) -> None:
         fake = fake_of(node)
         if isinstance(fake, torch.SymInt) and fake.node.expr.is_Integer:
             graph.replace(node, int(fake.node.expr))
-        elif is_foldable(node.target) and all(map(graph.is_constant, node.all_input_nodes)):  # type: ignore[arg-type]
+        elif is_foldable(node.target) and all(map(graph.is_constant, node.all_input_nodes)):
             with graph.before(node):
                 result = graph.call(node.target, *node.args, **node.kwargs)
             graph.replace(node, result)
@@ -47,7 +47,7 @@ def absorb_transposes(graph: Graph) -> None:
 def plain_matmul_operands(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
     """The two operands and the bias, unless it is an ``addmm`` with factors or with a bias for each row."""
     if node.target is not aten.addmm.default:
-        return node.args[0], node.args[1], None  # type: ignore[return-value]
+        return node.args[0], node.args[1], None
     arguments = named_arguments(node)
     if arguments["alpha"] != 1 or arguments["beta"] != 1 or fake_of(arguments["self"]).dim() > 1:
         return None
@@ -70,4 +70,4 @@ def _is_matrix_transpose(node: fx.Node) -> bool:
         return False
     if node.target is aten.permute.default:
         return node.args[1][0] % 2 == 1  # type: ignore[index,operator]
-    return node.target is not aten.transpose.int or (node.args[1] - node.args[2]) % 2 == 1  # type: ignore[operator]
+    return node.target is not aten.transpose.int or (node.args[1] - node.args[2]) % 2 == 1

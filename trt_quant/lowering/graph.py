@@ -41,6 +41,7 @@ class Graph:
         self.constants: dict[str, Tensor] = owner._buffers
         self.subgraphs: dict[str, fx.GraphModule] = {}
         self.traces: dict[object, fx.GraphModule] = {}
+        self._fakes: dict[object, Any] = {}
         self._numbers = itertools.count()
         self._origin: fx.Node | None = None
 
@@ -64,8 +65,9 @@ class Graph:
         name = f"constant_{next(self._numbers)}"
         self.constants[name] = tensor.detach().cpu()
         node = self.fx.create_node("get_attr", name)
-        with self.fake_mode:
-            node.meta["val"] = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        node.meta["val"] = self._fake_result(
+            torch.empty, (tensor.shape,), {"dtype": tensor.dtype, "device": self.device}
+        )
         return node
 
     def is_constant(self, argument: object) -> bool:
@@ -88,10 +90,15 @@ class Graph:
         map_arg((args, kwargs), inputs.append)  # type: ignore[arg-type,type-var]
         if is_foldable(target) and all(map(self.is_constant, inputs)):
             return self.as_nodes(target(*self.value(args), **self.value(kwargs)))
-        # What shape inference asks about strides must not narrow the dynamic sizes.
-        with self.fake_mode, enable_python_dispatcher(), self.shape_env.suppress_guards():
-            fake = target(*fake_of(args), **fake_of(kwargs))
-        return self.add(target, args, kwargs, fake)
+        return self.add(target, args, kwargs, self._fake_result(target, args, kwargs))
+
+    def _fake_result(self, target: Any, args: Any, kwargs: Any) -> Any:
+        key = target, describe_call(args, kwargs)
+        if key not in self._fakes:
+            # What shape inference asks about strides must not narrow the dynamic sizes.
+            with self.fake_mode, enable_python_dispatcher(), self.shape_env.suppress_guards():
+                self._fakes[key] = target(*fake_of(args), **fake_of(kwargs))
+        return self._fakes[key]
 
     def add(self, target: Any, args: Any, kwargs: Any, fake: Any) -> fx.Node:
         """Add a call whose fake value is known."""
@@ -122,7 +129,7 @@ class Graph:
                 new.meta[CHECKPOINTS] = (*new.meta.get(CHECKPOINTS, ()), *old.meta[CHECKPOINTS])
         elif all(user.target is operator.getitem for user in old.users) and isinstance(new, list | tuple):
             for user in list(old.users):
-                self.replace(user, new[user.args[1]])  # type: ignore[index]
+                self.replace(user, new[user.args[1]])
         else:
             for user in list(old.users):
                 user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda n: new if n is old else n)
@@ -151,6 +158,15 @@ def is_lowered(node: fx.Node) -> bool:
 
 def fake_of(argument: Any) -> Any:
     return map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def describe_call(args: Any, kwargs: Any) -> str:
+    """Equal for calls whose arguments have the same types and shapes, as a model's repeated layers do."""
+
+    def describe(fake: Any) -> str:
+        return f"<{fake.dtype}{list(fake.shape)}>" if isinstance(fake, Tensor) else f"<{fake}>"
+
+    return repr(map_arg((args, kwargs), lambda node: map_aggregate(fake_of(node), describe)))
 
 
 def is_foldable(target: Callable[..., Any]) -> bool:

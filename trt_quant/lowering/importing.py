@@ -81,7 +81,7 @@ def _copy(program: ExportedProgram) -> Graph:
             copies[node] = graph.fx.node_copy(node, copies.__getitem__)
     specs = program.graph_signature.output_specs
     results = map_arg(program.graph.output_node().args[0], copies.__getitem__)
-    graph.fx.output(tuple(r for r, s in zip(results, specs, strict=True) if s.kind == OutputKind.USER_OUTPUT))  # type: ignore[arg-type]
+    graph.fx.output(tuple(r for r, s in zip(results, specs, strict=True) if s.kind == OutputKind.USER_OUTPUT))
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in specs):
         graph.remove_unused()
         for spec in specs:
@@ -98,7 +98,7 @@ def _plain_tensor(tensor: Any, name: str) -> Tensor:
         )
     if tensor.is_meta:
         raise TrtQuantError("it is on the meta device", where=name, remedy="Load the model's weights first.")
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def _check_mutation(spec: Any, state: dict[str | None, fx.Node]) -> None:
@@ -112,7 +112,7 @@ def _check_mutation(spec: Any, state: dict[str | None, fx.Node]) -> None:
         raise TrtQuantError(
             "the model changes it on every call, and an engine keeps no state",
             where=spec.target,
-            remedy="If it belongs to an observer or a batch norm, finish calibrating or training and freeze it. "
+            remedy="If it belongs to an observer or a batch norm, freeze that. "
             "Otherwise pass it in and return its new value.",
         )
 
@@ -121,7 +121,7 @@ def _inline_regions(graph: Graph) -> None:
     """``no_grad`` means nothing to an engine, and nor does a region that turns autocast off."""
     while regions := [node for node in graph.calls() if _is_plain_region(node)]:
         for node in regions:
-            body, *inputs = node.args[_REGIONS[node.target.__name__] :]  # type: ignore[union-attr]
+            body, *inputs = node.args[_REGIONS[node.target.__name__] :]
             with graph.before(node):
                 results = splice(graph, graph.subgraphs[body.target], inputs)  # type: ignore[union-attr,index]
             graph.replace(node, results)
@@ -155,7 +155,7 @@ def _remove_plain_mutations(graph: Graph) -> bool:
         if not is_mutating(node):
             continue
         target: Any = node.args[0] if node.args else None
-        name, overload = node.target.__name__.split(".")  # type: ignore[union-attr]
+        name, overload = node.target.__name__.split(".")
         twin = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
         if twin is None or not isinstance(target, fx.Node):
             return False

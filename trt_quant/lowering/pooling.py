@@ -32,7 +32,7 @@ def rewrite_pooling(graph: Graph) -> None:
         values, pooled = node.args
         if is_uneven_adaptive_pool(node) and all(type(s) is int for s in _pooled_sizes(node)):
             with graph.before(node):
-                graph.replace(node, inline(graph, _average_windows, values, tuple(pooled)))  # type: ignore[arg-type]
+                graph.replace(node, inline(graph, _average_windows, values, tuple(pooled)))
     graph.remove_unused()
 
 
@@ -40,7 +40,7 @@ def is_uneven_adaptive_pool(node: fx.Node) -> bool:
     """The converter uses one window size, which is wrong unless the sizes divide."""
     return node.target in _ADAPTIVE_POOLS and any(
         wanted != 1 and not (isinstance(size, int) and size % wanted == 0)
-        for size, wanted in zip(_pooled_sizes(node), node.args[1], strict=True)  # type: ignore[arg-type]
+        for size, wanted in zip(_pooled_sizes(node), node.args[1], strict=True)
     )
 
 

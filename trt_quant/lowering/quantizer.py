@@ -25,11 +25,11 @@ FindScale = Callable[[Tensor, Format], Tensor]
 def add_quantizer(
     graph: Graph, values: Any, scale: Any, zero_point: Any, format: Format, dtype: torch.dtype | None = None
 ) -> fx.Node:
-    return graph.call(FAKE_QUANTIZE, values, scale, zero_point, format.encode(), dtype)  # type: ignore[no-any-return]
+    return graph.call(FAKE_QUANTIZE, values, scale, zero_point, format.encode(), dtype)
 
 
 def adopt(node: fx.Node, format: Format, find_scale: FindScale) -> None:
-    """Keep a source's operator, which has a converter. `find_scale` gets its second argument and the format."""
+    """Keep a source's operator that has a converter. `find_scale` gets its second argument."""
     node.meta[_ADOPTED] = format, find_scale
 
 
@@ -49,7 +49,7 @@ class Quantizer:
 
     @property
     def input(self) -> fx.Node:
-        return self.node.args[0]  # type: ignore[return-value]
+        return self.node.args[0]
 
     @property
     def is_adopted(self) -> bool:
@@ -57,14 +57,14 @@ class Quantizer:
 
     @property
     def zero_point(self) -> fx.Node | None:
-        return None if self.is_adopted else self.node.args[2]  # type: ignore[return-value]
+        return None if self.is_adopted else self.node.args[2]
 
     @property
     def dtype(self) -> torch.dtype:
-        return fake_of(self.node).dtype  # type: ignore[no-any-return]
+        return fake_of(self.node).dtype
 
     def scale(self) -> Any:
-        """The node of the FP32 scale, added at the insertion point if need be; None if the format has none."""
+        """The FP32 scale's node, added at the insertion point if need be; None if there is no scale."""
         if not self.is_adopted:
             return self.node.args[1]
         return inline(self.graph, self.node.meta[_ADOPTED][1], self.node.args[1], self.format)

@@ -64,7 +64,7 @@ class Stored:
 
     def add_symmetric_part(self, graph: Graph, dtype: torch.dtype) -> fx.Node:
         codes = self.add_codes(graph, dtype)
-        return codes if self.factor is None else inline(graph, finish_rows, codes, self.factor, None, None)  # type: ignore[no-any-return]
+        return codes if self.factor is None else inline(graph, finish_rows, codes, self.factor, None, None)
 
 
 def finish_rows(rows: Tensor, factor: Tensor | None, offset: Tensor | None, columns: int | None) -> Tensor:
@@ -90,7 +90,7 @@ class Storage:
         self._forms: dict[object, Any] = {}
 
     def is_copied_as_right_operand(self, node: fx.Node, stored: Stored) -> bool:
-        """The builder transposes a weight-only matmul's matrix, and then has a second one for the embedding."""
+        """The builder transposes a weight-only matmul's matrix, and keeps another for the embedding."""
         return node in self._tables and not stored.transposed and stored.weight.format.element != INT4
 
     def store(self, node: fx.Node, *, fused: bool = False) -> Stored:
@@ -100,7 +100,7 @@ class Storage:
             if node not in self._forms:
                 self._forms[node] = with_positive_scales(read_weight(self._graph, node), module_name(node))
             self._forms[key] = self._choose(self._forms[node], fused, self._is_tied(node))
-        return self._forms[key]  # type: ignore[no-any-return]
+        return self._forms[key]
 
     def store_table(self, node: fx.Node) -> Stored:
         """With one scale for all 8-bit codes the builder picks the rows first, and dequantizes only those."""
@@ -185,7 +185,7 @@ def with_positive_scales(weight: Any, where: str) -> PackedWeight:
     if not step.isfinite().all() or (weight.offset is not None and not weight.offset.isfinite().all()):
         raise TrtQuantError("a scale of its weight is not finite", where=where, remedy="Quantize it again.")
     if (scale > 0).all() and (global_scale is None or global_scale > 0):
-        return weight  # type: ignore[no-any-return]
+        return weight
     format, offset = weight.format, weight.offset
     signs = arithmetic.spread(step.sign().to(torch.int16), format, weight.shape)
     codes = weight.codes() * signs
@@ -223,7 +223,8 @@ def _as_matrix(weight: PackedWeight) -> Stored:
             part = arithmetic.spread(part.reshape(*part.shape[:split], groups), leading, (*shape[:split], 1))
         return part.reshape(*part.shape[:split], groups).expand(*shape[:split], groups).reshape(rows, groups)
 
-    payload, scale, block = weight.payload, for_each_row(weight.scale), (1, extent // repeats)
+    payload, scale = weight.payload, for_each_row(weight.scale)
+    block: tuple[int, ...] = (1, extent // repeats)
     padding = padding_to_blocks(columns, extent) if format.is_microscaled else groups * extent - columns
     if format.is_microscaled and groups == 1:
         scale = scale.expand(rows, 2)
@@ -256,7 +257,7 @@ def _transposed(stored: Stored) -> Stored:
 
 
 def _as_mxfp8(stored: Stored) -> Stored:
-    """The same FP8 codes with constant MX scales, which the builder does not fold, and the real scales after."""
+    """The same FP8 codes with constant MX scales, which the builder does not fold, and a factor."""
     weight = stored.weight
     rows, columns = weight.shape
     groups = weight.scale.shape[-1]

@@ -47,7 +47,7 @@ def _casts_an_input(node: fx.Node) -> bool:
         node.target is aten._to_copy.default
         and fake_of(node).is_floating_point()
         and node.args[0].op == "placeholder"
-    )  # type: ignore[union-attr]
+    )
 
 
 def _known_fault(node: fx.Node) -> str | None:

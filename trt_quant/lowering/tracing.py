@@ -9,14 +9,14 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
-from trt_quant.lowering.graph import Graph, fake_of
+from trt_quant.lowering.graph import Graph, describe_call, fake_of
 from trt_quant.lowering.own_decompositions import decompositions
 
 
 def inline(graph: Graph, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Add the nodes of ``function(*args, **kwargs)``, decomposed for the converters, or its constant result."""
+    """Add the nodes of the call, decomposed for the converters, or else its constant result."""
     args = tuple(graph.constant(item) if isinstance(item, torch.Tensor) else item for item in args)
     if all(map(graph.is_constant, args)):
         return graph.as_nodes(function(*graph.value(args), **kwargs))
@@ -34,7 +34,7 @@ def trace(
     """
     inputs: list[fx.Node] = []
     map_arg((args, kwargs), inputs.append)  # type: ignore[arg-type,type-var]
-    key = (function, id(table), repr(map_arg((args, kwargs), _describe)))  # type: ignore[arg-type]
+    key = function, id(table), describe_call(args, kwargs)
     if key not in graph.traces:
 
         def flat_function(*values: Any) -> Any:
@@ -87,15 +87,8 @@ def is_mutating(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def _describe(node: fx.Node) -> object:
-    return map_aggregate(
-        fake_of(node),
-        lambda fake: f"<{fake.dtype}{list(fake.shape)}>" if isinstance(fake, torch.Tensor) else f"<{fake}>",
-    )
-
-
 def _fresh(fake: Any) -> Any:
-    """A contiguous tensor of its own: the tracer tells inputs apart by identity, and TensorRT has no strides."""
+    """A new contiguous tensor: the tracer tells inputs apart by identity, and TensorRT has no strides."""
     if isinstance(fake, torch.Tensor):
         return torch.empty(fake.shape, dtype=fake.dtype, device=fake.device)
     return fake

@@ -31,7 +31,7 @@ _SLICES = (aten.slice.Tensor, aten.select.int)
 
 
 def add_weight(graph: Graph, weight: PackedWeight, dtype: torch.dtype | None = None) -> fx.Node:
-    return graph.call(DEQUANTIZE, *weight.operands()[:-1], dtype or weight.dtype)  # type: ignore[no-any-return]
+    return graph.call(DEQUANTIZE, *weight.operands()[:-1], dtype or weight.dtype)
 
 
 def read_weight(graph: Graph, node: Any) -> PackedWeight | None:
@@ -160,7 +160,7 @@ def _chains(graph: Graph, node: fx.Node, before: tuple[fx.Node, ...] = ()) -> li
 
 def _apply(chain: tuple[fx.Node, ...], tensor: Any) -> Any:
     for node in chain:
-        tensor = node.target(tensor, *node.args[1:], **node.kwargs)  # type: ignore[operator]
+        tensor = node.target(tensor, *node.args[1:], **node.kwargs)
     return tensor
 
 

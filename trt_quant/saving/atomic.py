@@ -35,7 +35,7 @@ def check_writable(path: FilePath) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[BinaryIO]:
+def replacing(path: FilePath, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A stream whose content takes the file's place once the block has ended and it is all on disk."""
     target = check_writable(path)
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
@@ -45,7 +45,8 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
                 shutil.copymode(target, partial)
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                os.fsync(stream.fileno())
         os.replace(partial, target)
     except OSError as error:
         raise TrtQuantError(

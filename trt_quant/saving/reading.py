@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -80,15 +81,18 @@ class _ProgramReader:
     def _engine(self, data: Mapping[str, Any]) -> Engine:
         entry = EngineEntry.decode(data)
         network, checkpoints = None, {}
-        if entry.network is not None:
-            kept = self._archive.read_json(entry.network)
-            weights = {key: self._tensor(item) for key, item in kept["weights"].items()}
-            network = Network.from_state(kept["network"], weights)
-            checkpoints = {Checkpoint(*place): name for *place, name in kept["checkpoints"]}
+        # Checksums take most of the time, and the plan is about as large as the network's weights.
+        with ThreadPoolExecutor(1) as beside:
+            plan = beside.submit(self._archive.read, entry.plan)
+            if entry.network is not None:
+                kept = self._archive.read_json(entry.network)
+                weights = {key: self._tensor(item) for key, item in kept["weights"].items()}
+                network = Network.from_state(kept["network"], weights)
+                checkpoints = {Checkpoint(*place): name for *place, name in kept["checkpoints"]}
         settings = data["runtime_settings"]
         return Engine(
             entry.name,
-            self._archive.read(entry.plan),
+            plan.result(),
             tuple(map(_spec, entry.inputs)),
             tuple(map(_spec, entry.outputs)),
             entry.toolchain,

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from trt_quant.runtime.compiled import CompiledModule
 
 
-def save(compiled: CompiledModule, path: FilePath, simulator: bool) -> None:
-    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as zipped:
+def save(compiled: CompiledModule, path: FilePath, simulator: bool, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as stream, zipfile.ZipFile(stream, "w") as zipped:
         archive = ArchiveWriter(zipped)
         try:
             manifest = {

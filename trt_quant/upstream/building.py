@@ -25,8 +25,8 @@ from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter
 _LOG_LINES = 20
 
 
-class _ErrorRecorder(trt.IErrorRecorder):  # type: ignore[name-defined]
-    """TensorRT keeps a process's first logger, which is Torch-TensorRT's, but takes a recorder for each builder."""
+class _ErrorRecorder(trt.IErrorRecorder):
+    """TensorRT keeps a process's first logger, but takes a recorder for each builder."""
 
     def __init__(self) -> None:
         trt.IErrorRecorder.__init__(self)

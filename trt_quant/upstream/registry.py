@@ -25,7 +25,7 @@ def converter(
     target: Any, when: Callable[[fx.Node], bool] = lambda node: True
 ) -> Callable[[Converter], Converter]:
     """Register a converter in Torch-TensorRT's registry, above the stock ones."""
-    return upstream.dynamo_tensorrt_converter(  # type: ignore[no-any-return]
+    return upstream.dynamo_tensorrt_converter(
         target,
         priority=upstream.ConverterPriority.HIGH,
         supports_dynamic_shapes=True,
@@ -65,4 +65,16 @@ def is_excluded(node: fx.Node, settings: Any) -> bool:
 def decompositions(
     experimental: bool = False, attention: bool = False, fp32_accumulation: bool = False
 ) -> Mapping[Any, Callable[..., Any]]:
-    return get_decompositions(experimental, attention, False, fp32_accumulation)  # type: ignore[no-any-return]
+    return get_decompositions(experimental, attention, False, fp32_accumulation)
+
+
+def third_party_converters() -> list[tuple[str, Any]]:
+    """What the user, or a library other than Torch-TensorRT and this one, has registered."""
+    return [
+        (str(target), entry)
+        for target, entries in upstream.DYNAMO_ATEN_CONVERTERS.items()
+        for entry in entries
+        if not str(getattr(entry.converter_implementation, "__module__", "")).startswith(
+            ("torch_tensorrt.", "trt_quant.")
+        )
+    ]

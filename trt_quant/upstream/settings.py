@@ -49,7 +49,7 @@ def make_settings(given: Mapping[str, Any]) -> Any:
             )
             raise TrtQuantError(f"{name!r} is no setting of Torch-TensorRT", remedy=hint)
         expected = {bool: bool, int: int, int | None: int | None}.get(fields[name].type)
-        if expected is not None and not isinstance(value, expected):  # type: ignore[arg-type]
+        if expected is not None and not isinstance(value, expected):
             raise TrtQuantError(f"the setting {name!r} can't be {value!r}", remedy="Give a bool or an int.")
     index = torch.cuda.current_device() if torch.cuda.is_available() else 0
     device = to_torch_tensorrt_device(given.get("device") or torch_tensorrt.Device(gpu_id=index))

@@ -33,7 +33,7 @@ def arrange_convolution(context: Context, node: fx.Node) -> None:
     is_1d = len(kernel_shape) == 3
 
     def widened(values: fx.Node) -> fx.Node:
-        return graph.call(aten.unsqueeze.default, values, 3) if is_1d else values  # type: ignore[no-any-return]
+        return graph.call(aten.unsqueeze.default, values, 3) if is_1d else values
 
     if is_1d:
         arguments.update({name: [*arguments[name], neutral] for name, neutral in _NEUTRAL.items()})
@@ -107,4 +107,4 @@ def _pad(graph: Graph, values: fx.Node, padding: list[int]) -> fx.Node:
     if not any(padding):
         return values
     sides = [amount for amount in reversed(padding) for _ in range(2)]
-    return graph.call(aten.constant_pad_nd.default, values, sides, 0.0)  # type: ignore[no-any-return]
+    return graph.call(aten.constant_pad_nd.default, values, sides, 0.0)

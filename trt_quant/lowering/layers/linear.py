@@ -70,7 +70,7 @@ def _on_rows(graph: Graph, node: fx.Node) -> fx.Node:
     values, weight, bias = named_arguments(node).values()
     layer = graph.call(aten.linear.default, _as_rows(graph, values, 0), weight, bias)
     graph.replace(node, graph.reshape(layer, [*graph.sizes(values)[:-1], fake_of(weight).shape[0]]))
-    return layer  # type: ignore[no-any-return]
+    return layer
 
 
 def _origin(activation: Operand) -> fx.Node:
@@ -102,7 +102,7 @@ def _quantized_rows(context: Context, activation: Operand, stored: Stored) -> Sy
 def _as_rows(graph: Graph, values: fx.Node, padding: int) -> fx.Node:
     if fake_of(values).dim() != 2:
         values = graph.reshape(values, [-1, int(fake_of(values).shape[-1])])
-    return graph.call(aten.constant_pad_nd.default, values, [0, padding], 0.0) if padding else values  # type: ignore[no-any-return]
+    return graph.call(aten.constant_pad_nd.default, values, [0, padding], 0.0) if padding else values
 
 
 def _add_group_offsets(result: Tensor, rows: Tensor, offset: Tensor) -> Tensor:

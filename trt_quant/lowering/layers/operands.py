@@ -106,7 +106,8 @@ class Context:
     ranges: ShapeRanges
 
     def operand(self, node: Any) -> Operand:
-        origin, views = node, []
+        origin = node
+        views: list[fx.Node] = []
         while is_movement(origin):
             views.insert(0, origin)
             origin = origin.args[0]
@@ -117,7 +118,7 @@ class Context:
 
     def unquantized(self, operand: Operand) -> fx.Node:
         """What the layer would get without the operand's quantizer."""
-        assert operand.quantizer is not None and operand.is_in_reach
+        assert operand.quantizer is not None
         values = operand.quantizer.input
         for view in operand.views:
             values = self.graph.call(view.target, values, *view.args[1:], **view.kwargs)

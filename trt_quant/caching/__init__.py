@@ -1,0 +1,1 @@
+"""Keeps compiled models, so that compiling the same one again skips even the export."""

@@ -1,0 +1,79 @@
+"""The cache's key: everything that decides a plan."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram, ShapesCollection
+from torch.utils import _pytree as pytree
+
+from trt_quant import installed
+from trt_quant.caching.fingerprint import Fingerprint
+from trt_quant.exporting.examples import Examples
+from trt_quant.targets import Toolchain
+from trt_quant.upstream import registry
+
+
+class Request(NamedTuple):
+    """A call of `compile`, with its arguments checked."""
+
+    model: nn.Module | ExportedProgram
+    examples: Examples
+    toolchain: Toolchain
+    candidates: bool
+    require_native: bool
+    settings: Any
+    torch_modules: tuple[str, ...]
+
+
+def fingerprint(request: Request) -> Fingerprint:
+    return Fingerprint().add(
+        request.model,
+        _describe_inputs(request.examples),
+        repr((request.toolchain, request.candidates, request.require_native, request.torch_modules)),
+        _describe_settings(request.settings),
+        _describe_machine(),
+        registry.third_party_converters(),
+    )
+
+
+def _describe_inputs(examples: Examples) -> str:
+    """An example's values are no part of the plan."""
+    leaves, structure = pytree.tree_flatten((examples.args, examples.kwargs))
+    described = [(leaf.dtype, leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ranges = examples.dynamic_shapes
+    if isinstance(ranges, ShapesCollection):
+        ranges = [ranges[leaf] for leaf in leaves if isinstance(leaf, Tensor)]
+    dims, nesting = pytree.tree_flatten(ranges)
+    # A derived Dim's own description leaves its range out.
+    bounded = [(dim, getattr(dim, "min", None), getattr(dim, "max", None)) for dim in dims]
+    return repr((structure, described, examples.specs, nesting, bounded))
+
+
+def _describe_settings(settings: Any) -> str:
+    values = vars(settings).items()
+    return repr(
+        [
+            (name, sorted(map(str, item)) if isinstance(item, set | frozenset) else item)
+            for name, item in values
+        ]
+    )
+
+
+def _describe_machine() -> str:
+    # Standard TensorRT tunes a plan for the very GPU.
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return repr((installed.library_versions(), sys.version, _own_source(), gpu, torch.get_default_dtype()))
+
+
+@functools.cache
+def _own_source() -> str:
+    """Not the version, which an editable install keeps while its code changes."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
