@@ -65,7 +65,7 @@ def compile(
 
 @contextlib.contextmanager
 def _without_cycle_collection() -> Iterator[None]:
-    """Tracing makes millions of objects and frees few, so the collector would only scan them over and over."""
+    """Tracing makes millions of objects and frees few, so the collector would only scan them again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

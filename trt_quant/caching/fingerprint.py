@@ -255,4 +255,4 @@ def _hash_tensor(tensor: Tensor) -> str:
     with torch._C.DisableTorchFunctionSubclass():
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         flat = dense.as_strided((dense.numel(),), (1,))
-        return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()
+        return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()

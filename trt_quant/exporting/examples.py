@@ -59,7 +59,7 @@ def make_examples(
         arguments = model.example_inputs or arguments
     leaves, structure = pytree.tree_flatten_with_path(arguments)
     specs: list[Input | None] = []
-    examples = []
+    examples: list[Any] = []
     ranges = ShapesCollection()
     for path, leaf in leaves:
         leaf = as_input(leaf)

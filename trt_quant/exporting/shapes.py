@@ -31,7 +31,8 @@ class ShapeRanges:
             getattr(dim, "min", None) == 2 for dim in pytree.tree_leaves(examples.dynamic_shapes)
         )
         for name, fake, example, spec in zip(names, fakes, examples.leaves, examples.specs, strict=True):
-            for axis, size in enumerate(fake.shape if isinstance(fake, Tensor) else ()):
+            sizes: Any = fake.shape if isinstance(fake, Tensor) else ()
+            for axis, size in enumerate(sizes):
                 expression = _expression(size)
                 if len(expression.free_symbols) != 1:
                     continue

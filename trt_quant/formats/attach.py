@@ -19,7 +19,7 @@ def attach_weight(module: nn.Module, weight: PackedWeight, name: str = "weight")
     module._buffers.pop(name, None)
     module.add_module(name + PACKED_SUFFIX, weight)
     if not isinstance(getattr(type(module), name, None), _Dequantizing):
-        module.__class__ = _with_packed(type(module), name)
+        module.__class__ = _with_packed(type(module), name)  # type: ignore[arg-type]
 
 
 def attach_input_quantizer(

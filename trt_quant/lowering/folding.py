@@ -69,5 +69,5 @@ def _is_matrix_transpose(node: fx.Node) -> bool:
     if node.target not in _TRANSPOSES or fake_of(node).dim() != 2:
         return False
     if node.target is aten.permute.default:
-        return node.args[1][0] % 2 == 1  # type: ignore[index,operator]
+        return node.args[1][0] % 2 == 1
     return node.target is not aten.transpose.int or (node.args[1] - node.args[2]) % 2 == 1

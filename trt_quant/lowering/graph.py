@@ -87,7 +87,7 @@ class Graph:
         """Add a call. Tensors among the arguments become constants, and a constant result is folded."""
         args, kwargs = self.as_nodes((args, kwargs))
         inputs: list[fx.Node] = []
-        map_arg((args, kwargs), inputs.append)  # type: ignore[arg-type,type-var]
+        map_arg((args, kwargs), inputs.append)
         if is_foldable(target) and all(map(self.is_constant, inputs)):
             return self.as_nodes(target(*self.value(args), **self.value(kwargs)))
         return self.add(target, args, kwargs, self._fake_result(target, args, kwargs))

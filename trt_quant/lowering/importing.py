@@ -123,7 +123,7 @@ def _inline_regions(graph: Graph) -> None:
         for node in regions:
             body, *inputs = node.args[_REGIONS[node.target.__name__] :]
             with graph.before(node):
-                results = splice(graph, graph.subgraphs[body.target], inputs)  # type: ignore[union-attr,index]
+                results = splice(graph, graph.subgraphs[body.target], inputs)
             graph.replace(node, results)
 
 

@@ -33,7 +33,7 @@ def trace(
     A model repeats its layers, so each distinct call is traced once.
     """
     inputs: list[fx.Node] = []
-    map_arg((args, kwargs), inputs.append)  # type: ignore[arg-type,type-var]
+    map_arg((args, kwargs), inputs.append)
     key = function, id(table), describe_call(args, kwargs)
     if key not in graph.traces:
 

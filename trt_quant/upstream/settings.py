@@ -34,7 +34,7 @@ _ONLY_WHEN_OFF = {
 
 def make_settings(given: Mapping[str, Any]) -> Any:
     """Unlike Torch-TensorRT, this refuses a name that it does not know, and a value of the wrong type."""
-    fields = {field.name: field for field in dataclasses.fields(CompilationSettings)}
+    fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(CompilationSettings)}
     for name, value in given.items():
         if name in _RETIRED or (value and name in _ONLY_WHEN_OFF):
             raise TrtQuantError(
