@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from trt_quant import installed
-from trt_quant.cli import compile, doctor, generate, inspect, package, verify
+from trt_quant.cli import bench, compile, doctor, generate, inspect, package, verify
 from trt_quant.cli.output import reporting_errors
 
 _COMMANDS = (
@@ -16,6 +16,7 @@ _COMMANDS = (
     inspect.inspect,
     verify.verify,
     generate.generate,
+    bench.bench,
     package.package,
     doctor.doctor,
 )

@@ -1,0 +1,1 @@
+"""Measures trt_quant beside its peers. ``python -m benchmarks --help`` lists the commands."""

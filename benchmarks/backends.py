@@ -1,0 +1,144 @@
+"""Three ways from a model to TensorRT plans, with the same builder settings."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import trt_quant
+from benchmarks.models import Workload
+from trt_quant import simulator
+from trt_quant.progress import Progress
+from trt_quant.simulator.capture import capture
+from trt_quant.targets import parse_targets
+from trt_quant.upstream import IS_RTX, torch_tensorrt, trt
+from trt_quant.upstream.recording import RecordingContext
+from trt_quant.upstream.settings import make_settings
+
+Run = Callable[..., Any]
+
+
+@dataclass
+class Built:
+    """`simulate` and `load_on_gpu` are None where the back end's result can't be evaluated that way."""
+
+    plans: Sequence[bytes]
+    seconds: dict[str, float]
+    simulate: Run | None
+    load_on_gpu: Callable[[], Run] | None
+    shares: dict[str, float] = field(default_factory=dict)
+    is_cached: bool = False
+
+
+def with_trt_quant(workload: Workload, target: str) -> Built:
+    compiled = trt_quant.compile(workload.model, workload.inputs, target=target)
+    plans, report = [engine.plan for engine in compiled.engines], compiled.report
+    return Built(
+        plans, report.seconds, compiled.simulate, lambda: compiled, report.shares, "cache" in report.seconds
+    )
+
+
+def with_stock(workload: Workload, target: str) -> Built:
+    """The steps of ``torch_tensorrt.dynamo.compile``, less its GPU queries and loading the plan."""
+    from torch_tensorrt.dynamo import lowering, partitioning
+    from torch_tensorrt.dynamo.conversion._TRTInterpreter import TRTInterpreter
+
+    settings, progress, plans, networks = make_settings({}), Progress(), [], []
+    with progress.stage("export"), _export_mode(workload), torch.no_grad():
+        program = torch.export.export(workload.model, workload.inputs)
+    with progress.stage("lower"):
+        program = lowering.pre_export_lowering(program, settings).run_decompositions(
+            lowering.get_decompositions()
+        )
+        graph, _ = partitioning.fast_partition(
+            lowering.post_lowering(program.module(), settings), min_block_size=1
+        )
+    parts = dict(graph.named_children())
+    for part in (part for name, part in parts.items() if "_run_on_acc" in name):
+        with progress.stage("convert"):
+            interpreter = TRTInterpreter(part, partitioning.construct_submodule_inputs(part), None, settings)
+            interpreter.ctx = RecordingContext(interpreter.ctx.net, settings)
+            interpreter._construct_trt_network_def()
+        with progress.stage("build"):
+            config = interpreter._populate_trt_builder_config()
+            plans.append(_build(interpreter.builder, interpreter.ctx.net, config, target))
+        networks.append((interpreter.ctx.net, interpreter.ctx.recorded, interpreter))
+    if len(parts) != 1 or not plans:
+        return Built(plans, progress.seconds, None, None)
+    return _one_network(plans[0], progress, *networks[0])
+
+
+def with_onnx(workload: Workload, target: str) -> Built:
+    """ModelOpt writes Q/DQ only through the TorchScript exporter, so that is the route."""
+    progress = Progress()
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder) / "model.onnx")
+        with progress.stage("export"), torch.no_grad():
+            torch.onnx.export(
+                _FirstOutput(workload.model), workload.inputs, path, dynamo=False, opset_version=20
+            )
+        with progress.stage("convert"):
+            logger = torch_tensorrt.logging.TRT_LOGGER
+            builder = trt.Builder(logger)
+            network = builder.create_network(
+                0 if IS_RTX else 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+            )
+            parser = trt.OnnxParser(network, logger)
+            if not parser.parse_from_file(path):
+                raise RuntimeError(f"TensorRT's parser refused it: {parser.get_error(0)}")
+        with progress.stage("build"):
+            plan = _build(builder, network, builder.create_builder_config(), target)
+    return _one_network(plan, progress, network, None, (builder, parser))
+
+
+BACKENDS = {"trt_quant": with_trt_quant, "stock": with_stock, "onnx": with_onnx}
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+
+    def forward(self, *inputs: Any) -> Any:
+        return pytree.tree_leaves(self.model(*inputs))[0]
+
+
+def _export_mode(workload: Workload) -> Any:
+    if importlib.util.find_spec("modelopt") and "modelopt" in trt_quant.detect(workload.model):
+        from modelopt.torch.quantization.utils import export_torch_mode
+
+        return export_torch_mode()
+    return contextlib.nullcontext()
+
+
+def _build(builder: Any, network: Any, config: Any, target: str) -> bytes:
+    if IS_RTX:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{parse_targets(target)[0]}"), 0)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise RuntimeError("TensorRT's builder failed")
+    return bytes(plan)
+
+
+def _one_network(plan: bytes, progress: Progress, network: Any, recorded: Any, owners: Any) -> Built:
+    """`owners` keep the network's memory alive."""
+    inputs = [network.get_input(index).name for index in range(network.num_inputs)]
+    outputs = [network.get_output(index).name for index in range(network.num_outputs)]
+
+    def simulate(*values: Any, _owners: Any = owners) -> Any:
+        return simulator.run(capture(network, recorded), dict(zip(inputs, values, strict=True)))[outputs[0]]
+
+    runtime = torch_tensorrt.dynamo.runtime.TorchTensorRTModule
+    load = functools.partial(runtime, plan, inputs, outputs, settings=make_settings({}))
+    return Built([plan], progress.seconds, simulate, load)
