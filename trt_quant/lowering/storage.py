@@ -99,12 +99,12 @@ class Storage:
         if key not in self._forms:
             if node not in self._forms:
                 self._forms[node] = with_positive_scales(read_weight(self._graph, node), module_name(node))
-            self._forms[key] = self._choose(self._forms[node], fused, self._is_tied(node))
+            self._forms[key] = self._choose(self._forms[node], fused, self.is_tied(node))
         return self._forms[key]
 
     def store_table(self, node: fx.Node) -> Stored:
         """With one scale for all 8-bit codes the builder picks the rows first, and dequantizes only those."""
-        stored = self.store(node, fused=not self._is_tied(node))
+        stored = self.store(node, fused=not self.is_tied(node))
         weight = stored.weight
         if weight.format.element.bits != 8 or weight.format.is_microscaled:
             return stored
@@ -113,7 +113,7 @@ class Storage:
         codes = PackedWeight(weight.payload, unit, None, None, weight.shape, format, weight.dtype)
         return dataclasses.replace(stored, weight=codes, factor=factor.expand(fake_of(node).shape[0], -1))
 
-    def _is_tied(self, node: fx.Node) -> bool:
+    def is_tied(self, node: fx.Node) -> bool:
         return node in self._tables and node in self._weight_only
 
     def _choose(self, weight: PackedWeight, fused: bool, tied: bool) -> Stored:

@@ -48,6 +48,10 @@ def arrange_linear(context: Context, node: fx.Node) -> None:
     elif verdict[0] != "native" and context.storage.is_copied_as_right_operand(weight_node, stored):
         layer = graph.call(aten.linear.default, matrix, rows.values)
         result = graph.call(aten.permute.default, layer, [1, 0])
+    elif verdict[0] != "native" and context.storage.is_tied(weight_node) and _gets_dynamic_reshape(node):
+        # Two exact negations keep that reshape from the matmul, or the builder stores the table twice.
+        layer = graph.call(aten.linear.default, graph.call(aten.neg.default, rows.values), matrix)
+        result = graph.call(aten.neg.default, layer)
     else:
         result = layer = graph.call(aten.linear.default, rows.values, matrix)
     layer.meta[DIRECT] = True
@@ -63,6 +67,11 @@ def arrange_linear(context: Context, node: fx.Node) -> None:
     if fake_of(node).dim() != 2:
         result = graph.reshape(result, [*graph.sizes(_origin(activation))[:-1], weight.weight.shape[0]])
     graph.replace(node, result)
+
+
+def _gets_dynamic_reshape(node: fx.Node) -> bool:
+    shape = fake_of(node).shape
+    return len(shape) > 2 and not all(isinstance(size, int) for size in shape)
 
 
 def _on_rows(graph: Graph, node: fx.Node) -> fx.Node:
