@@ -56,7 +56,7 @@ def generate(
         raise TrtQuantError(
             "it needs prompts of one kind", remedy="Give --prompt, or --token-ids and no --chat."
         )
-    given = prompts or [_parse_ids(text) for text in token_ids or ()]
+    given: list[str | list[int]] = [*(prompts or ()), *map(_parse_ids, token_ids or ())]
     settings = {
         "max_new_tokens": max_new_tokens,
         "do_sample": sample,

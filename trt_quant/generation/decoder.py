@@ -41,6 +41,7 @@ class Decoder(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         use_cache: bool = True,
         return_dict: bool = True,
+        tokenizer: Any = None,  # For stop strings; transformers passes it on.
     ) -> Any:
         past = past_key_values.past or self._caller.empty_past(input_ids)
         count = input_ids.shape[1]

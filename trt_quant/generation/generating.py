@@ -140,7 +140,11 @@ class Request:
     def _until_the_end(self, tokens: list[int]) -> list[int]:
         """Without the padding that follows a finished row."""
         text = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
-        return tokens[: len(text) + 1]
+        if len(text) < len(tokens):
+            return tokens[: len(text) + 1]
+        while self._config.stop_strings and text and text[-1] == self.padding:
+            text.pop()
+        return text
 
     def _new_tokens(self, prompt_length: int) -> int:
         limit, asked = self._caller.max_length, self._config.max_new_tokens

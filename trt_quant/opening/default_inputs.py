@@ -137,7 +137,7 @@ def _program_inputs(program: ExportedProgram, shapes: Shapes) -> Arguments:
     described = {shape.name: shape for shape in shapes.inputs}
     if described.keys() != fakes.keys():
         raise TrtQuantError(f"the program's inputs are {', '.join(fakes)}", remedy=_DESCRIBE)
-    inputs = [_as_input(described[name], fake.dtype) for name, fake in fakes.items()]  # type: ignore[union-attr]
+    inputs = [_as_input(described[name], fake.dtype) for name, fake in fakes.items()]
     return Arguments(
         tuple(inputs[: args.num_children]),
         dict(zip(kwargs.context, inputs[args.num_children :], strict=True)),

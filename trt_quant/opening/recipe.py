@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import math
-import numbers
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -49,7 +48,7 @@ class Recipe:
                 "calibration and a budget apply only to the format 'auto'",
                 remedy="Leave them out, or quantize with auto.",
             )
-        if min_sqnr_db is not None and (not isinstance(min_sqnr_db, numbers.Real) or math.isnan(min_sqnr_db)):
+        if min_sqnr_db is not None and (not isinstance(min_sqnr_db, int | float) or math.isnan(min_sqnr_db)):
             raise TrtQuantError(f"`min_sqnr_db` is {min_sqnr_db!r:.40}", remedy="Pass a number.")
         if name is None:
             return None

@@ -1,0 +1,37 @@
+import pytest
+import torch
+import transformers
+
+import trt_quant
+from tests.cli.running import run, run_json
+from tests.generation.models import build
+from trt_quant.opening.quantizing import quantize_as
+
+pytestmark = pytest.mark.slow
+
+SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+PROMPTS = ["The capital of France is", "Once upon a time, in a village by the sea,"]
+
+
+@pytest.mark.parametrize(("name", "format"), [(SMOLLM2, "int4"), (GPT2, "int8")])
+def test_greedy_text_equals_the_eager_weight_only_models(name, format):
+    model = trt_quant.from_pretrained(name, dtype=torch.float32)
+    compiled = build(model, format, max_length=64)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    expected = quantize_as(compiled, model).generate(**inputs, max_new_tokens=8)
+    assert torch.equal(compiled.generate(inputs, 8, simulate=True), expected)
+    texts = tokenizer.batch_decode(expected[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    assert compiled.generate(PROMPTS, 8, simulate=not torch.cuda.is_available()) == texts
+
+
+def test_the_int4_plan_is_at_most_half_the_fp16_one(tmp_path):
+    file = tmp_path / "m.trtq"
+    half = run_json("compile", SMOLLM2, "--dtype", "float16", "-o", file)["report"]
+    int4 = run_json("compile", SMOLLM2, "--quantize", "int4", "--simulator", "-o", file)["report"]
+    print({name: (half[name], int4[name]) for name in ("weight_bytes", "plan_bytes")})
+    assert int4["plan_bytes"] <= half["plan_bytes"] / 2
+    assert int4["fallbacks"] == []
+    flags = ["--chat", "--max-new-tokens", 12, *["--simulate"] * (not torch.cuda.is_available())]
+    assert "Paris" in run("generate", file, "--prompt", "What is the capital of France?", *flags).out
