@@ -1,4 +1,4 @@
-"""Writes the tables of docs/support.md from the capability table: ``python -m tests.recipes.support_table``."""
+"""Writes the tables of docs/support.md from the capability table, when run with ``python -m``."""
 
 import re
 from pathlib import Path
@@ -85,7 +85,9 @@ def other_layers():
 
 def updated(text):
     tables = iter([linear_layers(), other_layers()])
-    return re.sub(r"(?s)(?<=<!-- generated -->\n).*?(?=<!-- end -->)", lambda _: next(tables) + "\n", text)
+    return re.sub(
+        r"(?s)(<!-- generated -->).*?(<!-- end -->)", lambda m: f"{m[1]}\n\n{next(tables)}\n\n{m[2]}", text
+    )
 
 
 if __name__ == "__main__":
