@@ -120,6 +120,16 @@ def test_fp8_attention_quantizers_reach_the_attention_layer():
     assert_verified(model, compiled, ids)
 
 
+def test_int8_attention_has_the_mode_that_the_table_gives():
+    quantizers = {name: mtq.nn.TensorQuantizer(amax=4.0) for name in "qkv"}
+    attention = nn.functional.scaled_dot_product_attention
+    model = Function(lambda m, q, k, v: attention(m.q(q), m.k(k), m.v(v)), **quantizers)
+    inputs = torch.randn(3, 2, 4, 64, 64).half()
+    compiled = build(model, *inputs)
+    assert modes(compiled) == ["emulated" if compiled.report.tensorrt == "TensorRT-RTX 1.6" else "native"]
+    assert_verified(model, compiled, *inputs)
+
+
 def test_matmuls_of_two_quantized_activations():
     quantizers = {name: mtq.nn.TensorQuantizer(amax=3.0) for name in "ab"}
     model = Function(lambda m, x, y: m.a(x) @ m.b(y).transpose(-1, -2), **quantizers)
