@@ -220,3 +220,32 @@ def test_two_processes_write_one_entry_and_a_third_reads_it(folder):
     assert len(list(folder.iterdir())) == 1
     code = "from tests.caching.test_cache import *; assert hits(quantized())"
     subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "PYTHONHASHSEED": "7"})
+
+
+def test_a_changed_environment_variable_or_function_attribute_misses(monkeypatch):
+    def scaled(module, x):
+        return x * scaled.gain * float(os.getenv("MODEL_GAIN", "1"))
+
+    scaled.gain = 1.0
+    model = Function(scaled)
+    assert [hits(model), hits(model)] == [False, True]
+    monkeypatch.setenv("MODEL_GAIN", "2")
+    assert not hits(model)
+    scaled.gain = 3.0
+    assert torch.equal(build(model, X).simulate(X), X * 6)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_new_hook_outside_the_graph_misses(is_global):
+    model = torch.fx.symbolic_trace(nn.ReLU()).eval()
+    assert [hits(model), hits(model)] == [False, True]
+    register = nn.modules.module.register_module_forward_hook if is_global else model.register_forward_hook
+    with register(lambda module, args, output: output * 2 if module is model else None):
+        assert not hits(model)
+
+
+def test_a_program_exported_for_another_type_is_not_taken_for_it():
+    model = Function(lambda module, x: x + x)
+    build(torch.export.export(model, (X,)), X)
+    with pytest.raises(trt_quant.TrtQuantError, match="float16"):
+        build(torch.export.export(model, (X.half(),)), X)

@@ -58,3 +58,12 @@ def describe_code(code: types.CodeType) -> str:
 def names_in(code: types.CodeType) -> list[str]:
     inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in names_in(item))
     return list(dict.fromkeys((*code.co_names, *inner)))
+
+
+def environment_read_by(code: types.CodeType) -> tuple[str | None, ...]:
+    """The values of the environment variables that it names."""
+    if {"environ", "getenv"}.isdisjoint(names_in(code)):
+        return ()
+    inner = (environment_read_by(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    names = [item for item in code.co_consts if isinstance(item, str) and item.isidentifier()]
+    return (*map(os.environ.get, names), *(value for values in inner for value in values))

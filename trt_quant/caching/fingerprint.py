@@ -28,6 +28,7 @@ from trt_quant.caching.code import (
     TRUSTED,
     class_name,
     describe_code,
+    environment_read_by,
     is_installed,
     is_pure_python,
     is_trusted,
@@ -149,6 +150,8 @@ class Fingerprint:
         )
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         self._then([*cells, function.__defaults__, function.__kwdefaults__], is_own)
+        if is_own:
+            self._then([vars(function), environment_read_by(code)])
         if function.__globals__.get("__name__", "").partition(".")[0] in TRUSTED and not is_own:
             return
         names = names_in(code)
@@ -229,15 +232,16 @@ class Fingerprint:
 
     def _visit_graph(self, module: fx.GraphModule) -> None:
         for node in module.graph.nodes:
-            shape = getattr(node.meta.get("val"), "shape", None)
+            fake = [getattr(node.meta.get("val"), name, None) for name in ("dtype", "shape")]
             self._words.append(
-                f"{node.name} {node.args} {node.kwargs} {shape} {node.meta.get('nn_module_stack')}"
+                f"{node.name} {node.args} {node.kwargs} {fake} {node.meta.get('nn_module_stack')}"
             )
             self._then([node.target])
         self._words.append(str(getattr(module.graph._codegen, "pytree_info", None)))
         plain = {name: item for name, item in vars(module).items() if isinstance(item, Tensor)}
         children = {name: child for name, child in module._modules.items() if name != "_guards_fn"}
-        self._then([module._parameters, module._buffers, children, plain])
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        self._then([module._parameters, module._buffers, children, plain, hooks])
 
 
 def _attributes(value: Any) -> tuple[Any, ...]:

@@ -39,6 +39,7 @@ def fingerprint(request: Request) -> Fingerprint:
         repr((request.toolchain, request.candidates, request.require_native, request.torch_modules)),
         _describe_settings(request.settings),
         _describe_machine(),
+        _state_of_torch(),
         registry.third_party_converters(),
     )
 
@@ -70,6 +71,15 @@ def _describe_machine() -> str:
     # Standard TensorRT tunes a plan for the very GPU.
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     return repr((installed.library_versions(), sys.version, _own_source(), gpu, torch.get_default_dtype()))
+
+
+def _state_of_torch() -> tuple[Any, ...]:
+    """What changes a ``forward`` from outside the model."""
+    hooks = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    autocast = (
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
+    return (*(tuple(table.values()) for table in hooks), *autocast)
 
 
 @functools.cache
