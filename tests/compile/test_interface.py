@@ -236,3 +236,10 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capfd):
     monkeypatch.setenv("TERM", "xterm")
     build(mlp(8, 9), torch.randn(2, 8))
     assert "build" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("is_usual", [lambda size: size != 5, lambda size: size % 2 == 0])
+def test_a_branch_on_a_size_inside_the_range_gets_a_warning(is_usual):
+    model = Function(lambda m, x: x * 2 if is_usual(x.shape[0]) else x)
+    with pytest.warns(trt_quant.TrtQuantWarning, match="takes the example's branch"):
+        build(model, trt_quant.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(8, 8)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -69,6 +70,40 @@ class ShapeRanges:
                         stacklevel=2,
                     )
                 self._bounds[symbol], self._usual[symbol] = ValueRanges(lower, upper), usual
+        self._warn_of_assumptions(names, fakes)
+
+    def _warn_of_assumptions(self, names: Sequence[str], fakes: Sequence[Any]) -> None:
+        """Export follows a branch on a size as the example does, and only notes what it assumed."""
+        places = {
+            _expression(size): (name, axis, size.node.shape_env)
+            for name, fake in zip(names, fakes, strict=True)
+            for axis, size in enumerate(getattr(fake, "shape", ()))
+            if _expression(size) in self._bounds
+        }
+        for symbol, (name, axis, shape_env) in places.items():
+            for guard in dict.fromkeys(shape_env.replace(guard.expr) for guard in shape_env.guards):
+                if (size := self._counterexample(guard, symbol)) is not None:
+                    warnings.warn(
+                        f"input {name!r}: export assumed {guard}, which is false where dimension {axis} "
+                        f"({symbol}) is {size}. If the model's code branches on that, the engine takes the "
+                        "example's branch. Run verify() at that size, or narrow the range.",
+                        TrtQuantWarning,
+                        stacklevel=2,
+                    )
+                    break
+
+    def _counterexample(self, guard: Any, symbol: Any) -> int | None:
+        if symbol not in guard.free_symbols or not guard.free_symbols <= self._usual.keys():
+            return None
+        # Export makes many harmless assumptions about a size of 1.
+        least, most = max(int(self._bounds[symbol].lower), 2), int(self._bounds[symbol].upper)
+        usual = {other: sympy.Integer(max(size, 2)) for other, size in self._usual.items()}
+        sizes = {least, least + 1, most - 1, most, *(abs(int(n)) for n in guard.atoms(sympy.Integer))}
+        for size in sorted(size for size in sizes if least <= size <= most):
+            with contextlib.suppress(ArithmeticError, AssertionError):
+                if guard.xreplace({**usual, symbol: sympy.Integer(size)}) is sympy.false:
+                    return size
+        return None
 
     def knows(self, size: int | torch.SymInt) -> bool:
         """False for a size that depends on data."""
