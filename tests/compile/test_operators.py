@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import trt_quant
@@ -34,9 +35,20 @@ IN_THE_ENGINE = {
     "norms": lambda x: F.rms_norm(F.group_norm(F.layer_norm(x, [8]), 2), [8]),
     "activations": lambda x: F.silu(x) + F.gelu(x, approximate="tanh") + F.hardswish(x) + F.mish(x),
     "softmax": lambda x: x.softmax(1) + x.log_softmax(-1),
+    "log-softmax-of-far-values": lambda x: (x * 100).log_softmax(-1),
+    "softplus-threshold": lambda x: F.softplus(x, 2, 1),
+    "integers-beside-floats": lambda x: (x.long() == 0.5, x.long() >= 0.5, x.long().clamp(min=0.5)),
+    "slice-from-before-the-start": lambda x: x[..., -10:],
+    "repeat-by-batch": lambda x: x[0, 0].repeat(x.shape[0], 2, 1),
+    "squeeze-all": lambda x: x[:, :1].squeeze(),
+    "resize-uneven": lambda x: [
+        F.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("nearest", "bilinear", "bicubic")
+    ],
     "masks": lambda x: x.masked_fill((x > 0) & (x < 1) | (x < -1), 5.0).tril(),
     "resize": lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"),
     "max-pool-ceil": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "average-pool-idle-ceil": lambda x: F.avg_pool2d(x[:, :, 1:], 2, 2, 0, True, False),
+    "sum-in-a-wider-type": lambda x: (x.abs() * 4000).half().sum((1, 2, 3), dtype=torch.float32),
     "max-pool-1d": lambda x: F.max_pool1d(x[:, 0], 2),
     "adaptive-pool-uneven": lambda x: F.adaptive_avg_pool2d(x, (3, 5)),
     "adaptive-pool-1d": lambda x: F.adaptive_avg_pool1d(x[:, 0], 3),
@@ -144,3 +156,33 @@ def test_a_layer_left_to_pytorch_keeps_its_arithmetic(broken_in_the_middle, sett
     torch.testing.assert_close(compiled.simulate(x), model(x))
     with pytest.raises(trt_quant.TrtQuantError, match="second"):
         build(model, x, require_native=True, **settings)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_attention_written_as_matmuls_builds_for_a_batch_of_one(dtype):
+    sizes = {"n_layer": 1, "n_embd": 128, "n_head": 2, "vocab_size": 512, "n_positions": 64}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(attn_implementation="eager", **sizes))
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.1)
+    model, tokens = model.to(dtype).eval(), torch.randint(512, (1, 9))
+    assert_verified(model, build(model, tokens), tokens)
+
+
+def test_convolutions_stay_in_the_engine_for_a_wide_range_of_batches():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, padding="same")).eval()
+    spec = trt_quant.Input(min_shape=(1, 3, 8, 8), opt_shape=(2, 3, 8, 8), max_shape=(32, 3, 8, 8))
+    compiled = build(model, spec)
+    assert (modes(compiled), compiled.report.fallbacks) == (["float", "float"], [])
+    assert_simulates(model, compiled, torch.randn(spec.max_shape))
+
+
+@pytest.mark.parametrize(
+    ("mode", "corners"), [("nearest", None), ("bilinear", False), ("bilinear", True), ("bicubic", False)]
+)
+def test_resizing_to_the_size_of_a_dynamic_input(mode, corners):
+    model = Function(lambda m, x: F.interpolate(x[..., ::2, ::2], x.shape[2:], None, mode, corners))
+    spec = trt_quant.Input(min_shape=(1, 2, 8, 8), opt_shape=(2, 2, 10, 12), max_shape=(3, 2, 15, 16))
+    compiled = build(model, spec)
+    assert compiled.report.fallbacks == []
+    for shape in (spec.min_shape, spec.max_shape):
+        assert_simulates(model, compiled, torch.randn(shape))

@@ -23,9 +23,12 @@ def decompositions(
         table[aten.scaled_dot_product_attention.default] = functools.partial(_attention, attend)
     return {
         **table,
+        aten._log_softmax.default: _log_softmax,
         aten.copy.default: _copy,
+        aten.repeat.default: _repeat,
         aten.select_scatter.default: _select_scatter,
         aten.slice_scatter.default: _slice_scatter,
+        aten.softplus.default: _softplus,
     }
 
 
@@ -39,6 +42,35 @@ def _attention(
     attends = (attn_mask if is_bool else attn_mask > -torch.inf).to(query.dtype).amax(-1, keepdim=True)
     opened = torch.logical_or(attn_mask, attends == 0) if is_bool else torch.where(attends == 0, 0, attn_mask)
     return attend(query, key, value, opened, *args, **kwargs) * attends
+
+
+def _log_softmax(values: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """The logarithm of a softmax is infinite where that underflows: in FP16, 17 below the largest value."""
+    shifted = values.float() if values.element_size() < 4 else values
+    shifted = shifted - shifted.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(values.dtype)
+
+
+def _softplus(values: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    """The converter ignores the threshold, which is harmless only from PyTorch's default on."""
+    if threshold >= 20:
+        return NotImplemented
+    scaled = (values.float() if values.element_size() < 4 else values) * beta
+    return torch.where(scaled > threshold, values, ((scaled.exp() + 1).log() / beta).to(values.dtype))
+
+
+def _repeat(values: Tensor, repeats: list[Any]) -> Any:
+    """The converter takes no count that varies."""
+    if all(isinstance(count, int) for count in repeats):
+        return NotImplemented
+    sizes = [1] * (len(repeats) - values.dim()) + list(values.shape)
+    for axis, count in enumerate(repeats):
+        before, size, after = sizes[:axis], sizes[axis], sizes[axis + 1 :]
+        sizes[axis] = count * size
+        if not isinstance(count, int) or count != 1:
+            values = values.reshape([*before, 1, size, *after]).expand([*before, count, size, *after])
+    return values.reshape(sizes)
 
 
 def _copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

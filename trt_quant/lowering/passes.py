@@ -40,6 +40,9 @@ def lower(
         cleanup.truncate_double(graph)
     rewrite_pooling(graph)
     decompose_unsupported(graph, settings)
+    cleanup.promote_integers(graph)
+    cleanup.cast_before_reducing(graph)
+    cleanup.squeeze_fixed_dimensions(graph)
     fold_constants(graph)
     pack_weights(graph)
     fold_constants(graph)
@@ -53,5 +56,6 @@ def lower(
     simplify(graph)
     fold_constants(graph)
     merge_reshapes(graph)
+    cleanup.join_heads_without_the_batch(graph)
     share_equal_calls(graph)
     return graph, toolchain

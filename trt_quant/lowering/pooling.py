@@ -28,6 +28,8 @@ def rewrite_pooling(graph: Graph) -> None:
     for node in graph.calls(*_MAX_POOLS):
         with graph.before(node):
             _plain_max_pool(graph, node)
+    for node in graph.calls(aten.avg_pool2d.default, aten.avg_pool3d.default):
+        _drop_idle_ceil_mode(node)
     for node in graph.calls(*_ADAPTIVE_POOLS):
         values, pooled = node.args
         if is_uneven_adaptive_pool(node) and all(type(s) is int for s in _pooled_sizes(node)):
@@ -42,6 +44,20 @@ def is_uneven_adaptive_pool(node: fx.Node) -> bool:
         wanted != 1 and not (isinstance(size, int) and size % wanted == 0)
         for size, wanted in zip(_pooled_sizes(node), node.args[1], strict=True)
     )
+
+
+def _drop_idle_ceil_mode(node: fx.Node) -> None:
+    """The converter refuses it, though it changes nothing where the windows fit, as in ResNet-D."""
+    arguments = named_arguments(node)
+    rank = 2 if node.target is aten.avg_pool2d.default else 3
+    window = arguments["kernel_size"]
+    geometry = (window, arguments["stride"] or window, arguments["padding"])
+    axes = zip(fake_of(node.args[0]).shape[-rank:], *(list(sizes) * rank for sizes in geometry), strict=False)
+    if arguments["ceil_mode"] and all(
+        isinstance(size, int) and (size + 2 * padding - extent) % step == 0
+        for size, extent, step, padding in axes
+    ):
+        node.args, node.kwargs = tuple({**arguments, "ceil_mode": False}.values()), {}
 
 
 def _pooled_sizes(node: Any) -> Any:

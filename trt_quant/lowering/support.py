@@ -53,6 +53,8 @@ def _casts_an_input(node: fx.Node) -> bool:
 def _known_fault(node: fx.Node) -> str | None:
     if is_uneven_adaptive_pool(node):
         return "Torch-TensorRT's adaptive pooling is inexact where the sizes may not divide"
+    if _resizes_unevenly(node):
+        return "TensorRT samples by the ratio of the sizes, which may differ from this scale factor"
     if node.target is aten.slice_scatter.default:
         arguments = named_arguments(node)
         is_fixed = isinstance(fake_of(node).shape[arguments["dim"]], int)
@@ -61,3 +63,17 @@ def _known_fault(node: fx.Node) -> str | None:
     if node.target is aten.scaled_dot_product_attention.default:
         return None if fits_attention_layer(node) else "TensorRT's attention layer does not take these shapes"
     return None
+
+
+def _resizes_unevenly(node: fx.Node) -> bool:
+    if not str(node.target).startswith("aten.upsample_"):
+        return False
+    arguments = named_arguments(node)
+    factors = arguments.get("scale_factors")
+    if not factors or arguments.get("align_corners"):
+        return False
+    sizes = fake_of(node.args[0]).shape[2:]
+    return any(
+        factor * (size if isinstance(size, int) else 1) % 1
+        for size, factor in zip(sizes, factors, strict=True)
+    )

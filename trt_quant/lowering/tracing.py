@@ -48,7 +48,12 @@ def trace(
                 return make_fx(body, table, _allow_non_fake_inputs=True)(*fakes)
 
         # With oneDNN on, an LSTM would be traced to an operator that only a CPU has.
-        with enable_python_dispatcher(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        # With NNPACK on, a convolution would ask if the batch is under 16, which a dynamic one may not know.
+        with (
+            enable_python_dispatcher(),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+            torch.backends.nnpack.flags(enabled=False),
+        ):
             traced = run(flat_function)
             if any(is_mutating(node) for node in traced.graph.nodes):
                 traced = run(torch.func.functionalize(traced))
