@@ -30,7 +30,6 @@ def test_the_int4_plan_is_at_most_half_the_fp16_one(tmp_path):
     file = tmp_path / "m.trtq"
     half = run_json("compile", SMOLLM2, "--dtype", "float16", "-o", file)["report"]
     int4 = run_json("compile", SMOLLM2, "--quantize", "int4", "--simulator", "-o", file)["report"]
-    print({name: (half[name], int4[name]) for name in ("weight_bytes", "plan_bytes")})
     assert int4["plan_bytes"] <= half["plan_bytes"] / 2
     assert int4["fallbacks"] == []
     flags = ["--chat", "--max-new-tokens", 12, *["--simulate"] * (not torch.cuda.is_available())]

@@ -82,5 +82,7 @@ def _read_texts(file: str) -> tuple[str, ...]:
         raise TrtQuantError(f"line {line} is not UTF-8", where=file, remedy=remedy) from error
     texts = tuple(filter(None, (line.strip() for line in text.removesuffix("\x1a").splitlines())))
     if not texts or "\0" in text:
-        raise TrtQuantError("it holds no text", where=file, remedy=remedy)
+        raise TrtQuantError(
+            "it holds NUL bytes, so it is no text" if texts else "it holds no text", where=file, remedy=remedy
+        )
     return texts
