@@ -35,6 +35,7 @@ class Answer(NamedTuple):
 
 class Service:
     def __init__(self, compiled: CompiledModule, simulate: bool, max_response_bytes: int) -> None:
+        self._compiled = compiled
         self._signature = Caller(compiled).signature if compiled._has_cache else compiled._signature
         self._call = compiled.simulate if simulate else compiled
         self._max_response_bytes = max_response_bytes
