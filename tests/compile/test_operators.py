@@ -57,6 +57,10 @@ IN_THE_ENGINE = {
     "attention-grouped": lambda x: attention(x, x[:, :2], x[:, 2:], enable_gqa=True),
     "attention-empty-rows": lambda x: attention(x, x, x, x[:, :1, :, :7] > 1),
     "attention-3d-empty-rows": lambda x: attention(x[:, 0], x[:, 1], x[:, 2], x[:, 3, :, :7] > 1),
+    "attention-infinite-rows": lambda x: attention(
+        x, x, x, torch.where(x[:, :1, :, :7] > 1, 0.0, -torch.inf)
+    ),
+    "larger-size": lambda x: x[:, :, : torch.sym_max(x.shape[0], 3)],
     "attention-row-mask": lambda x: attention(x, x, x, x[:, :1, :1, :7]),
     "attention-3d": lambda x: attention(x[:, 0], x[:, 1], x[:, 2, :, :4]),
     "casts": lambda x: (x.half() * 2, x.long() + 1, x.bool() & (x > 1)),

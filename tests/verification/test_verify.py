@@ -74,3 +74,9 @@ def test_a_result_that_is_not_a_number_fails():
     model, compiled, x = compiled_mlp(torch.float32)
     model[0].bias.data[0] = float("nan")
     assert trt_quant.verify(model, compiled, [x]).failures[0].name == "0"
+
+
+def test_layers_that_the_model_lacks_are_not_passed_over_in_silence():
+    model, compiled, x = compiled_mlp(torch.float32)
+    with pytest.warns(trt_quant.TrtQuantWarning, match="did not run 3 of the engine's layers, such as 0"):
+        trt_quant.verify(torch.nn.Sequential(model), compiled, [x])

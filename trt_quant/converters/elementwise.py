@@ -50,5 +50,12 @@ def _fits(number: float, dtype: torch.dtype) -> bool:
     return number == 0 or not math.isfinite(number) or limits.smallest_normal <= abs(number) <= limits.max
 
 
+@converter(torch.sym_max, when=lambda node: isinstance(fake_of(node), torch.SymInt))
+@converter(torch.sym_min, when=lambda node: isinstance(fake_of(node), torch.SymInt))
+def convert_larger_or_smaller_size(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
+    left, right = (Value.operand(ctx, size, torch.int64, 1) for size in args)
+    return (left.at_least(right) if target is torch.sym_max else left.at_most(right)).tensor
+
+
 for _target in _OPERATIONS:
     converter(_target, when=_is_plain)(convert_arithmetic)

@@ -35,13 +35,21 @@ def decompositions(
 def _attention(
     attend: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """A row that attends to nothing, as left padding does, gives zeros in PyTorch but NaN in a softmax."""
     if attn_mask is None:
         return attend(query, key, value, None, *args, **kwargs)
-    is_bool = attn_mask.dtype == torch.bool
-    attends = (attn_mask if is_bool else attn_mask > -torch.inf).to(query.dtype).amax(-1, keepdim=True)
-    opened = torch.logical_or(attn_mask, attends == 0) if is_bool else torch.where(attends == 0, 0, attn_mask)
+    opened, attends = open_empty_rows(attn_mask, query.dtype)
     return attend(query, key, value, opened, *args, **kwargs) * attends
+
+
+def open_empty_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A row that attends to nothing, as left padding does, gives zeros in PyTorch but NaN in a softmax.
+
+    Returns the mask with such rows opened, and a factor that is 0 for them.
+    """
+    is_bool = mask.dtype == torch.bool
+    attends = (mask if is_bool else mask > -torch.inf).to(dtype).amax(-1, keepdim=True)
+    is_empty = attends == 0
+    return torch.logical_or(mask, is_empty) if is_bool else torch.where(is_empty, 0, mask.to(dtype)), attends
 
 
 def _log_softmax(values: Tensor, dim: int, half_to_float: bool) -> Tensor:

@@ -42,11 +42,7 @@ def partition(graph: Graph, ranges: ShapeRanges, settings: Any, torch_modules: A
     # Sizes and tuples can't cross, so what follows from one that PyTorch computes stays there.
     for node in graph.calls():
         for argument in node.all_input_nodes:
-            if (
-                argument in reasons
-                and not isinstance(fake_of(argument), Tensor)
-                and not _is_size(argument, ranges)
-            ):
+            if argument in reasons and not isinstance(fake_of(argument), Tensor):
                 reasons.setdefault(node, reasons[argument])
     stages = _stages(graph, ranges, reasons)
     for stage in stages:
@@ -71,6 +67,8 @@ def partition(graph: Graph, ranges: ShapeRanges, settings: Any, torch_modules: A
 def _reason(node: fx.Node, ranges: ShapeRanges, settings: Any, torch_modules: Any) -> str | None:
     if node.target is operator.getitem:
         return None
+    if _is_size(node, ranges):
+        return why_not_convertible(node, settings)
     for path, class_name in (node.meta.get("nn_module_stack") or {}).values():
         if path in torch_modules or class_name in torch_modules:
             return "torch_executed_modules names it"

@@ -105,7 +105,7 @@ class Plan:
         add, skip = residual.add, residual.skip
         settings = self._config.settings_for(residual.layer)
         # ``skip += branch`` must still reach any view of the skip.
-        overwritten = add.target._schema.is_mutable and add.args[0] is skip  # type: ignore[union-attr]
+        overwritten = add.target._schema.is_mutable and add.args[0] is skip
         aliased = any(operator_of(node) in placement.MOVES for node in (skip, *skip.users))
         if self._config.settings_for(add, settings).format != FLOAT and not (overwritten and aliased):
             self.edges[skip, add] = Rounding(settings)

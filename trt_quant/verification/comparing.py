@@ -7,6 +7,7 @@ follows. Restarting from the model's values keeps each difference in the layer t
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from trt_quant.errors import TrtQuantError
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.exporting.examples import as_arguments
 from trt_quant.generation.verifying import as_step, step_arguments
 from trt_quant.opening.quantizing import quantize_as
@@ -62,6 +63,7 @@ def verify(
     with quiet():
         expected, values = record(model, args, kwargs, wanted)
         in_float = {} if float_model is None else float_values(float_model, args, kwargs, values)
+    _warn_of_missing_layers(compiled, values)
     pairs = _Run(compiled, flat_inputs, expected, in_float, tie_bias=0).pairs if in_float else []
     errors = [LayerError(name, kind, sqnr_db(*both)) for name, kind, *both in pairs if kind in RANKED_KINDS]
     exact = _Run(compiled, flat_inputs, expected, values, tie_bias=0)
@@ -74,6 +76,17 @@ def verify(
         [check for check in checks if check.kind not in _LAYER_KINDS],
         sorted(errors, key=lambda error: error.sqnr_db),
     )
+
+
+def _warn_of_missing_layers(compiled: CompiledModule, found: Mapping[Checkpoint, Tensor]) -> None:
+    places = (place for engine in compiled.engines for place in engine._checkpoints)
+    if missing := [p.module or "(model)" for p in places if p.kind in _LAYER_KINDS and p not in found]:
+        warnings.warn(
+            f"the model did not run {len(missing)} of the engine's layers, such as {missing[0]}. "
+            "They are checked only through what follows them. Is it the model that was compiled?",
+            TrtQuantWarning,
+            stacklevel=3,
+        )
 
 
 class _Run:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from trt_quant.capabilities import Mode
 from trt_quant.lowering.graph import Graph, aten, fake_of, named_arguments
 from trt_quant.lowering.layers.operands import DIRECT, Context, Operand
+from trt_quant.lowering.own_decompositions import open_empty_rows
 from trt_quant.lowering.quantizer import add_quantizer
 from trt_quant.lowering.tracing import inline
 
@@ -100,19 +100,12 @@ def _scaled(values: Tensor, factor: float) -> Tensor:
 
 
 def _full_mask(graph: Graph, mask: Any, query: fx.Node, key: fx.Node) -> tuple[Any, Any]:
-    """The mask as the layer takes it, and a factor that is 0 for rows that attend to nothing.
-
-    PyTorch gives zeros for such a row, where a softmax would give NaN.
-    """
+    """The mask as the layer takes it, and a factor that is 0 for rows that attend to nothing."""
     if mask is None:
         return None, None
-    attends = None
-    if fake_of(mask).dtype == torch.bool:
-        mask, attends = inline(graph, _open_empty_rows, mask, fake_of(query).dtype)
-        if graph.is_constant(attends) and graph.value(attends).all():
-            attends = None
-    else:
-        mask = graph.cast(mask, fake_of(query).dtype)
+    mask, attends = inline(graph, open_empty_rows, mask, fake_of(query).dtype)
+    if graph.is_constant(attends) and graph.value(attends).all():
+        attends = None
     while fake_of(mask).dim() < 4:
         mask = graph.call(aten.unsqueeze.default, mask, 0)
     if [str(size) for size in fake_of(mask).shape[2:]] != [
@@ -120,8 +113,3 @@ def _full_mask(graph: Graph, mask: Any, query: fx.Node, key: fx.Node) -> tuple[A
     ]:
         mask = graph.call(aten.expand.default, mask, [-1, -1, graph.sizes(query)[2], graph.sizes(key)[2]])
     return mask, attends
-
-
-def _open_empty_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    attends = mask.to(dtype).amax(-1, keepdim=True)
-    return torch.logical_or(mask, attends == 0), attends
