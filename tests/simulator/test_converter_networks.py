@@ -29,7 +29,9 @@ def convert(function, inputs, dynamic_batch=False):
         elif node.target is operator.getitem:
             values[node] = args[0][args[1]] if isinstance(args[0], list | tuple) and node.users else args[0]
         elif node.op == "call_function":
-            converter = registry.DYNAMO_ATEN_CONVERTERS[node.target][0].converter_implementation
+            # Ours are in the registry too, once anything has been compiled.
+            known = (entry.converter_implementation for entry in registry.DYNAMO_ATEN_CONVERTERS[node.target])
+            converter = next(item for item in known if not item.__module__.startswith("trt_quant."))
             values[node] = converter(draft.ctx, node.target, args, kwargs, node.name)
         else:
             draft.net.mark_output(args[0])
