@@ -80,6 +80,10 @@ def with_stock(workload: Workload, target: str) -> Built:
 def with_onnx(workload: Workload, target: str) -> Built:
     """ModelOpt writes Q/DQ only through the TorchScript exporter, so that is the route."""
     progress = Progress()
+    for module in workload.model.modules():
+        if hasattr(module, "trt_high_precision_dtype"):
+            # Or ModelOpt's dequantize gives FP32, which the parser won't mix with the model's FP16.
+            module.trt_high_precision_dtype = "Half"
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "model.onnx")
         with progress.stage("export"), torch.no_grad():
