@@ -60,6 +60,7 @@ IN_THE_ENGINE = {
     "attention-infinite-rows": lambda x: attention(
         x, x, x, torch.where(x[:, :1, :, :7] > 1, 0.0, -torch.inf)
     ),
+    "scalars": lambda x: x * (x.abs().max().clamp(min=0.1) / 3 + x.amin().where(x.sum() == 0, 2.0) * 2),
     "larger-size": lambda x: x[:, :, : torch.sym_max(x.shape[0], 3)],
     "attention-row-mask": lambda x: attention(x, x, x, x[:, :1, :1, :7]),
     "attention-3d": lambda x: attention(x[:, 0], x[:, 1], x[:, 2, :, :4]),

@@ -59,6 +59,9 @@ class Value:
     def with_rank(self, rank: int) -> Value:
         if len(self.shape) == rank:
             return self
+        if len(self.shape) > rank:
+            # Some stock converters give a scalar the shape [1].
+            return self.reshape(self.shape[len(self.shape) - rank :])
         if -1 not in self.shape:
             return self.reshape((1,) * (rank - len(self.shape)) + self.shape)
         axes = Value(self.ctx, torch.arange(rank - len(self.shape)))

@@ -31,6 +31,8 @@ from trt_quant.verification.result import LayerCheck, LayerError, Verification
 
 _LAYER_KINDS = ("matmul", "convolution", "attention")
 _REQUIRED_DB = {torch.float32: 70.0, torch.float16: 55.0, torch.bfloat16: 40.0}
+# INT8's own noise is at 41 to 44 dB, so BF16's figure would let a lost Q/DQ through.
+_INT8_LAYER_DB = 45.0
 _LIMIT_DB = 200.0
 _TIE_MARGIN_DB = 6.0
 
@@ -102,6 +104,8 @@ class _Run:
     ) -> None:
         self.pairs: list[tuple[str, str, Any, Any]] = []
         self._values, self._tie_bias = values, tie_bias
+        layers = compiled.report.layers
+        self._int8 = {layer.name for layer in layers if (layer.input_format or "").startswith("int8")}
         self._types = {spec.dtype for engine in compiled.engines for spec in engine.inputs}
         ours, _ = pytree.tree_flatten_with_path(compiled._run(inputs, self._run_engine, torch.device("cpu")))
         theirs = pytree.tree_leaves(expected)
@@ -138,9 +142,9 @@ class _Run:
         checks = []
         for index, (name, kind, expected, actual) in enumerate(self.pairs):
             from_ties = [sqnr_db(actual, run.pairs[index][3]) - _TIE_MARGIN_DB for run in tied]
-            checks.append(
-                LayerCheck(name, kind, sqnr_db(expected, actual), max(min([floor, *from_ties]), 0.0))
-            )
+            is_int8 = kind in ("matmul", "convolution") and name in self._int8
+            required = min([max(floor, _INT8_LAYER_DB) if is_int8 else floor, *from_ties])
+            checks.append(LayerCheck(name, kind, sqnr_db(expected, actual), max(required, 0.0)))
         return checks
 
 
