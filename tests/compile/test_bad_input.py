@@ -80,7 +80,7 @@ class TestBeforeTheBuilder:
         [
             ({"optimisation_level": 3}, "Did you mean 'optimization_level'?"),
             ({"optimization_level": "high"}, "can't be 'high'"),
-            ({"calibrator": object()}, "TensorRT no longer calibrates"),
+            ({"calibrator": "entropy"}, "TensorRT no longer calibrates"),
             ({"enabled_precisions": {torch.int8}}, "the model's own types"),
             ({"target": "ampere"}, "'ampere' is not a known target"),
             ({"target": "sm90"}, "TensorRT-RTX does not build for sm90"),
