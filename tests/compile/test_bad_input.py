@@ -7,7 +7,7 @@ from tests.support import Function, build, mlp, with_modelopt
 from trt_quant import Input, TrtQuantError
 from trt_quant.upstream.building import NetworkBuilder
 
-X = torch.randn(4, 32)
+X = torch.linspace(-2, 2, 128).reshape(4, 32)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ class TestBeforeTheBuilder:
             ({"target": "sm90"}, "TensorRT-RTX does not build for sm90"),
             ({"arg_inputs": [X]}, "both `inputs` and `arg_inputs`"),
         ],
-        ids=str,
+        ids=lambda item: next(iter(item)) if isinstance(item, dict) else "",
     )
     def test_wrong_options(self, options, message):
         assert message in refusal(mlp(32, 32), [X], **options)
