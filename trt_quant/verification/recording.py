@@ -19,7 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from trt_quant.detection import sources_of
 from trt_quant.detection.source import Source
 from trt_quant.exporting.borrowing import borrowed
-from trt_quant.lowering.graph import clean_path
+from trt_quant.lowering.graph import clean_path, module_path
 from trt_quant.runtime.checkpoint import MODULE_INPUT, Checkpoint, kind_of
 
 
@@ -112,9 +112,8 @@ class _PathTracker(fx.Interpreter):
         self._recorder = recorder
 
     def run_node(self, node: fx.Node) -> Any:
-        stack = node.meta.get("nn_module_stack")
         with contextlib.ExitStack() as leaving:
-            self._recorder.paths.append(clean_path(next(reversed(stack.values()))[0]) if stack else "")
+            self._recorder.paths.append(module_path(node))
             leaving.callback(self._recorder.paths.pop)
             return super().run_node(node)
 
