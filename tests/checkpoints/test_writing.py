@@ -88,6 +88,24 @@ def test_the_tokenizer_goes_along_and_the_float_checkpoint_is_safe(tmp_path):
         small.save_pretrained(tmp_path / "float" / "config.json" / "x")
 
 
+def test_saving_removes_the_old_shards_and_no_other_file(tmp_path):
+    users = [
+        "model_finetuned.safetensors",
+        "model-best.safetensors",
+        "model.safetensors.bak",
+        "model.fp16.safetensors",
+        "model-00001-of-00002.safetensors.bak",
+        "diffusion_pytorch_model.safetensors",
+    ]
+    tiny().save_pretrained(tmp_path, max_shard_size="50KB")
+    for name in users:
+        (tmp_path / name).write_text(name)
+    _, small, _ = saved(tmp_path, "int8")
+    assert {path.name for path in tmp_path.glob("*safetensors*")} == {*users, "model.safetensors"}
+    assert [(tmp_path / name).read_text() for name in users] == users
+    assert_same(from_pretrained(tmp_path), small)
+
+
 def test_scales_of_another_table_are_refused(tmp_path):
     saved(tmp_path, "int8")
     with edited_json(tmp_path / "table_scales.json") as tables:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -22,14 +23,9 @@ from trt_quant.common.quiet import quiet
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight
 
-# What an earlier checkpoint in the folder may have, which would be read in place of ours.
-_STALE = (
-    "model*.safetensors*",
-    f"{diffusion.WEIGHTS}*.safetensors*",
-    own_layout.TABLES,
-    channel_factors.FILE,
-    "hf_quant_config.json",
-)
+# An earlier checkpoint's files, which would be read in place of ours. Any other file is the user's.
+_SIDE_FILES = (own_layout.TABLES, channel_factors.FILE, "hf_quant_config.json")
+_WEIGHT_SUFFIX = r"((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
 
 
 def save_checkpoint(
@@ -63,9 +59,11 @@ def save_checkpoint(
             else:
                 _write(model, Path(partial), source, max_shard_size)
             channel_factors.write_factors(model, Path(partial))
-            for stale in [path for pattern in _STALE for path in folder.glob(pattern)]:
-                if not Path(partial, stale.name).exists():
-                    stale.unlink()
+            weights = re.compile((diffusion.WEIGHTS if is_diffusers else "model") + _WEIGHT_SUFFIX)
+            for old in list(folder.iterdir()):
+                is_ours = old.name in _SIDE_FILES or weights.fullmatch(old.name)
+                if is_ours and not Path(partial, old.name).exists():
+                    old.unlink()
             for file in [path for path in Path(partial).rglob("*") if path.is_file()]:
                 os.renames(file, folder / file.relative_to(partial))
     except OSError as error:
