@@ -1,4 +1,6 @@
-"""Each of Torch-TensorRT's settings has an effect, or is refused by name."""
+"""Each of Torch-TensorRT's settings has an effect, gets a warning, or is refused by name."""
+
+import warnings
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.compiler.options import Options
 from trt_quant.quantization.uniform import quantize_uniformly
 from trt_quant.signature.signature import TensorSpec
-from trt_quant.upstream import IS_RTX, timing_cache, trt
+from trt_quant.upstream import IS_RTX, timing_cache, torch_tensorrt, trt
 from trt_quant.upstream.building import NetworkBuilder
 from trt_quant.upstream.settings import ALWAYS_SO, EFFECTIVE, defaults
 
@@ -51,46 +53,103 @@ def test_it_reaches_the_builder(name):
     assert read(config_for(**{name: value})) != read(config_for())
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        defaults().keys()
-        - EFFECTIVE.keys()
-        - {"torch_executed_modules", "cache_built_engines", "reuse_cached_engines"}
-    ),
+@pytest.mark.parametrize("name", sorted(defaults().keys() - EFFECTIVE.keys()))
+def test_a_value_that_asks_for_nothing_gets_no_warning(name):
+    with warnings.catch_warnings(action="error", category=TrtQuantWarning):
+        for value in (defaults()[name], ALWAYS_SO.get(name, defaults()[name])):
+            Options.parse(TARGET, **{name: value})
+
+
+# Release d4f6a4f compiled with each of these. None may ever raise again.
+RELEASED_WITHOUT_EFFECT = {
+    "autocast_calibration_dataloader": [torch.ones(1)],
+    "autocast_excluded_nodes": {"head"},
+    "autocast_excluded_ops": {torch.ops.aten.relu.default},
+    "autocast_low_precision_type": torch.half,
+    "autocast_max_depth_of_reduction": 8,
+    "autocast_max_output_threshold": 64,
+    "cpu_memory_budget": 2**30,
+    "disabled_constant_fold_exclusions": {"rule"},
+    "dla_global_dram_size": 2**20,
+    "dla_local_dram_size": 2**20,
+    "dla_sram_size": 2**16,
+    "engine_capability": torch_tensorrt.EngineCapability.DLA_STANDALONE,
+    "l2_limit_for_tiling": -5,
+    "max_aux_streams": -1,
+    "min_block_size": -1,
+    "optimization_level": 9,
+    "refit_identical_engine_weights": True,
+    "torch_executed_ops": ["torch.ops.aten.rleu.default"],
+    "use_complex_decomposition": False,
+    "use_fast_partitioner": False,
+} | (
+    {"enable_cross_compile_for_windows": True, "num_avg_timing_iters": 4, "timing_cache_path": "timings"}
+    if IS_RTX
+    else {}
 )
-def test_an_idle_setting_is_taken_only_where_it_asks_for_nothing(name):
-    default = defaults()[name]
-    for value in (default, ALWAYS_SO.get(name, default)):
-        Options.parse(TARGET, **{name: value})
-    is_switch = isinstance(default, bool) and ALWAYS_SO.get(name, default) == default
-    with pytest.raises(TrtQuantError, match=f"{name!r} is not supported"):
-        Options.parse(TARGET, **{name: not default if is_switch else "another"})
+RELEASED_WITH_EFFECT = {name: value for name, (value, _) in FOR_THE_BUILDER.items()} | {
+    "assume_dynamic_shape_support": True,
+    "attn_bias_is_causal": False,
+    "cache_built_engines": False,
+    "decompose_attention": True,
+    "device": "cuda:0",
+    "dynamically_allocate_resources": True,
+    "enable_experimental_decompositions": True,
+    "fallback_data_dependent_ops": True,
+    "hardware_compatible": True,
+    "immutable_weights": True,
+    "lazy_engine_init": True,
+    "offload_module_to_cpu": True,
+    "pass_through_build_failures": True,
+    "require_full_compilation": True,
+    "reuse_cached_engines": False,
+    "truncate_double": True,
+    "use_fp32_acc": True,
+}
+
+
+def test_released_settings_without_effect_warn_and_change_nothing():
+    model, x = mlp(16, 16, 16), torch.ones(2, 16)
+    with pytest.warns(TrtQuantWarning) as caught:
+        compiled = build(model, x, **RELEASED_WITHOUT_EFFECT)
+    messages = [str(warning.message) for warning in caught]
+    assert [name for name in RELEASED_WITHOUT_EFFECT if sum(name in one for one in messages) != 1] == []
+    assert compiled.report.kernels == build(model, x).report.kernels
+
+
+@pytest.mark.parametrize("name", RELEASED_WITH_EFFECT)
+def test_a_released_setting_with_an_effect_gets_no_warning(name):
+    with warnings.catch_warnings(action="error", category=TrtQuantWarning):
+        Options.parse(TARGET, **{name: RELEASED_WITH_EFFECT[name]})
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("optimization_level", 9),
+        ("optimization_level", "high"),
         ("tiling_optimization_level", "most"),
         ("workspace_size", -1),
         ("device", "cpu"),
         ("device", "dla:0"),
         ("torch_executed_ops", "torch.ops.aten.relu.default"),
-        ("torch_executed_ops", ["torch.ops.aten.rleu.default"]),
-        ("torch_executed_modules", "head"),
-        ("refit_identical_engine_weights", True),
-        *[
-            ("enable_cross_compile_for_windows", True),
-            ("num_avg_timing_iters", 4),
-            ("timing_cache_path", "timings"),
-        ]
-        * IS_RTX,
+        ("torch_executed_modules", 5),
+        ("dryrun", True),
+        ("enable_autocast", True),
+        ("enable_resource_partitioning", True),
+        ("strip_engine_weights", True),
+        ("use_distributed_mode_trace", True),
     ],
 )
-def test_a_value_that_could_have_no_effect_is_refused(name, value):
+def test_what_cannot_be_ignored_is_refused(name, value):
     with pytest.raises(TrtQuantError, match=name):
         Options.parse(TARGET, **{name: value})
+
+
+@pytest.mark.parametrize("modules", ["1", [nn.ReLU], iter(["1"])])
+def test_every_way_to_name_a_module_keeps_it_out(modules):
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval()
+    converted = Converted(export_of(model, torch.ones(2, 4)), torch_executed_modules=modules)
+    assert converted.in_pytorch == ["aten.relu.default"]
 
 
 @pytest.mark.parametrize("relu", ["torch.ops.aten.relu", "aten.relu.default", torch.ops.aten.relu])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -156,13 +156,10 @@ def _take_switch(settings: dict[str, Any], name: str) -> bool:
 
 def _take_names(settings: dict[str, Any], name: str) -> tuple[str, ...]:
     names = settings.pop(name, None) or ()
-    if (
-        isinstance(names, str)
-        or not isinstance(names, Collection)
-        or not all(isinstance(one, str) for one in names)
-    ):
+    if not isinstance(names, Iterable):
         raise TrtQuantError(
             f"the setting {name!r} can't be {names!r:.60}",
             remedy="Give a list of modules' paths or full class names.",
         )
-    return tuple(names)
+    listed = [names] if isinstance(names, str) else names
+    return tuple(class_name(one) if isinstance(one, type) else str(one) for one in listed)

@@ -1,17 +1,18 @@
-"""Torch-TensorRT's settings, under their own names. Each one either has an effect, or is refused."""
+"""Torch-TensorRT's settings, under their own names. One that has no effect here gets a warning."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from trt_quant.common.text import did_you_mean
-from trt_quant.errors import TrtQuantError
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.upstream import IS_RTX, torch_tensorrt
 
 # isort: split
@@ -68,7 +69,7 @@ EFFECTIVE: dict[str, _Check] = {
     # This reaches the runtime.
     "dynamically_allocate_resources": _SWITCH,
 }
-"""The settings that have an effect. Any other is taken only at a value that asks for nothing."""
+"""The settings that have an effect. Any other is ignored, with a warning unless it has its default."""
 
 ALWAYS_SO = {
     "attn_bias_is_causal": False,
@@ -84,26 +85,33 @@ _IGNORED_BY_RTX = (
     "num_avg_timing_iters",
     "timing_cache_path",
 )
+# Released programs pass these out of range, so such a number warns and does not raise.
+_IGNORED_OUT_OF_RANGE = ("l2_limit_for_tiling", "max_aux_streams", "min_block_size", "optimization_level")
 _TYPES = "An engine has the model's own types: cast or quantize the model instead."
 _RETIRED = {
     "calibrator": "TensorRT no longer calibrates. Quantize the model first, with trt_quant.quantize().",
     "enabled_precisions": _TYPES,
     "use_explicit_typing": _TYPES,
 }
+# Ignoring one of these would give the caller something else than was asked for.
+_REFUSED_WHEN_ON = {
+    "dryrun": "Compile, and read the report.",
+    "enable_autocast": _TYPES,
+    "enable_resource_partitioning": "Split the model with torch_executed_ops or torch_executed_modules.",
+    "strip_engine_weights": "The weights are packed for one plan, and can't be refitted from the model.",
+    "use_distributed_mode_trace": "Compile each rank's part on its own.",
+}
 # By a part of the setting's name.
-_REMEDIES = {
+_WHY_IGNORED = {
     "autocast": _TYPES,
     "dla_": "Engines are built for the GPU, never for a DLA.",
-    "dryrun": "Compile, and read the report.",
-    "distributed": "Compile each rank's part on its own.",
-    "partition": "Split the model with torch_executed_ops or torch_executed_modules.",
-    "strip_engine_weights": "The weights are packed for one plan, and can't be refitted from the model.",
+    "partition": "trt_quant has its own partitioner.",
     "target_compute_capabilities": "Name them in `target`.",
 }
 
 
 def make_settings(given: Mapping[str, Any], also_known: Sequence[str] = ()) -> Any:
-    """Return ``CompilationSettings``, after refusing unknown names, wrong values and idle settings.
+    """Return ``CompilationSettings``. Unknown names and invalid values raise, and ignored settings warn.
 
     `also_known` are the caller's own settings, for suggesting a name.
     """
@@ -114,8 +122,11 @@ def make_settings(given: Mapping[str, Any], also_known: Sequence[str] = ()) -> A
             "the setting 'immutable_weights' can't be False here: a refittable engine builds only with a GPU",
             remedy="Leave it out, or compile on a machine that has one.",
         )
-    if given.get("refit_identical_engine_weights") and given.get("immutable_weights", True):
-        raise _idle("refit_identical_engine_weights", "Set immutable_weights=False too.")
+    ignored = {name: why for name in given if (why := _why_ignored(name, given))}
+    for name, why in ignored.items():
+        if not _asks_for_nothing(name, given[name]):
+            warnings.warn(f"the setting {name!r} has no effect. {why}", TrtQuantWarning, stacklevel=2)
+    given = {name: value for name, value in given.items() if name not in ignored or name in ALWAYS_SO}
     operators = {name for one in given.get("torch_executed_ops") or () for name in _overloads(one)}
     changed = {"device": _gpu(given.get("device")), "torch_executed_ops": operators}
     # Stock leaves blocks of under five operators to PyTorch, where a quantized layer would run in float.
@@ -137,26 +148,36 @@ def defaults() -> dict[str, Any]:
 
 
 def _check(name: str, value: Any, also_known: Sequence[str]) -> None:
-    if name in _RETIRED:
-        raise TrtQuantError(f"the setting {name!r} is not supported", remedy=_RETIRED[name])
+    if name in _RETIRED or (name in _REFUSED_WHEN_ON and value):
+        remedy = (_RETIRED | _REFUSED_WHEN_ON)[name]
+        raise TrtQuantError(f"the setting {name!r} is not supported", remedy=remedy)
     if name not in defaults():
         hint = did_you_mean(name, [*defaults(), *also_known]) or "See the settings in docs/compiling.md."
         raise TrtQuantError(f"{name!r} is no setting of Torch-TensorRT", remedy=hint)
+    if name in EFFECTIVE and not (IS_RTX and name in _IGNORED_BY_RTX):
+        is_valid, words = EFFECTIVE[name]
+        if not is_valid(value) and not (name in _IGNORED_OUT_OF_RANGE and isinstance(value, int)):
+            raise TrtQuantError(f"the setting {name!r} can't be {value!r:.60}", remedy=f"Give {words}.")
+
+
+def _why_ignored(name: str, given: Mapping[str, Any]) -> str | None:
+    if name not in EFFECTIVE:
+        return next((why for part, why in _WHY_IGNORED.items() if part in name), "Leave it out.")
+    if IS_RTX and name in _IGNORED_BY_RTX:
+        return "Only standard TensorRT reads it."
+    is_valid, words = EFFECTIVE[name]
+    if not is_valid(given[name]):
+        return f"Give {words}."
+    if name == "refit_identical_engine_weights" and given.get("immutable_weights", True):
+        return "Set immutable_weights=False too."
+    return None
+
+
+def _asks_for_nothing(name: str, value: Any) -> bool:
     default = defaults()[name]
     # Torch-TensorRT's enums raise when they are compared with another type.
     is_default = (isinstance(value, type(default)) and value == default) or not (value or default)
-    if name in EFFECTIVE:
-        is_valid, words = EFFECTIVE[name]
-        if not is_valid(value):
-            raise TrtQuantError(f"the setting {name!r} can't be {value!r:.60}", remedy=f"Give {words}.")
-        if IS_RTX and name in _IGNORED_BY_RTX and not is_default:
-            raise _idle(name, "Leave it out: only standard TensorRT reads it.")
-    elif not is_default and not (name in ALWAYS_SO and value is ALWAYS_SO[name]):
-        raise _idle(name, next((text for part, text in _REMEDIES.items() if part in name), "Leave it out."))
-
-
-def _idle(name: str, remedy: str) -> TrtQuantError:
-    return TrtQuantError(f"the setting {name!r} is not supported, and would have no effect", remedy=remedy)
+    return is_default or (name in ALWAYS_SO and value is ALWAYS_SO[name])
 
 
 def _gpu(given: Any) -> Any:
@@ -184,10 +205,11 @@ def _overloads(operator: Any) -> list[Any]:
         for name in operator.split(".")[2:]:
             found = getattr(found, name, None)
         if found is None and operator.startswith("torch.ops.aten."):
-            raise TrtQuantError(
-                f"the setting 'torch_executed_ops' has {operator!r:.80}, which is no operator",
-                remedy="Name it as in 'torch.ops.aten.relu.default'.",
+            message = (
+                f"torch_executed_ops has {operator!r:.80}, which is no operator. "
+                "Name it as in 'torch.ops.aten.relu.default'."
             )
+            warnings.warn(message, TrtQuantWarning, stacklevel=2)
         operator = operator if found is None else found
     elif isinstance(operator, str) and operator.startswith("aten."):
         return _overloads(f"torch.ops.{operator}")
