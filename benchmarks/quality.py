@@ -25,7 +25,7 @@ from benchmarks import texts
 from trt_quant.cli.output import keeping_stdout_clean, reporting_errors
 from trt_quant.common.quiet import quiet
 from trt_quant.formats import PackedWeight
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 
 SMOLLM2, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 _WINDOW, _JUDGED_TOKENS, _BLOCK = 512, 1024, 64

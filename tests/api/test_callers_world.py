@@ -18,7 +18,7 @@ from torch import nn
 import trt_quant
 from tests.helpers.support import Function, assert_simulates, assert_verified, build, mlp
 from trt_quant.common.quiet import quiet
-from trt_quant.quantization.uniform import quantize_linear_layers, quantize_uniformly
+from trt_quant.quantization.legacy import quantize_linear_layers, quantize_uniformly
 
 X = torch.linspace(-1, 1, 192).reshape(2, 3, 32)
 

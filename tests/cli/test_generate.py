@@ -10,7 +10,7 @@ from tests.helpers.language_models import IDS, causal, eager_text, tokenizer
 from tests.helpers.support import decibels
 from trt_quant.api.compiled import artifact_of
 from trt_quant.common.text import printable
-from trt_quant.quantization.record import quantize_as
+from trt_quant.quantization.state import quantize_as
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from tests.helpers.support import assert_verified, build
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError
 from trt_quant.compiler import stages
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import QUIRKS, Affected, Quirk
 from trt_quant.upstream import IS_RTX
 

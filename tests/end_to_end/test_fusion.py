@@ -11,7 +11,7 @@ from tests.helpers.support import assert_verified, build, modelopt_config, modes
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant.api.compiled import artifact_of
 from trt_quant.formats import INT4, INT8, PER_ROW, PER_TENSOR, Format, PackedWeight, attach_weight
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def assert_read_packed(report):

@@ -8,7 +8,7 @@ from tests.helpers.checkpoints import tiny
 from tests.helpers.language_models import IDS, MASK, MAX_LENGTH, build, causal, pair
 from tests.helpers.support import assert_verified, decibels, with_modelopt
 from trt_quant import TrtQuantError
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.serving.service import Service
 
 

@@ -7,7 +7,7 @@ from benchmarks.texts import PROSE
 from tests.helpers.cli import run, run_json
 from tests.helpers.language_models import build
 from trt_quant.api.compiled import artifact_of
-from trt_quant.quantization.record import quantize_as
+from trt_quant.quantization.state import quantize_as
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ from tests.helpers.lowering import lowered
 from tests.helpers.support import mlp
 from trt_quant import TrtQuantError
 from trt_quant.compiler.options import Options
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def test_one_switch_writes_the_graph_after_each_pass(tmp_path, monkeypatch):

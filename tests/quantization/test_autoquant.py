@@ -14,7 +14,7 @@ import trt_quant
 from tests.helpers.support import Function, assert_simulates, assert_verified, build, decibels, mlp, modes
 from trt_quant import TrtQuantError, autoquant
 from trt_quant.formats import PackedWeight
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import Quirk
 from trt_quant.upstream.toolchain import choose_toolchain
 

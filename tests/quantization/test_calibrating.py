@@ -11,9 +11,9 @@ from tests.helpers.support import Function, mlp
 from trt_quant import quantize
 from trt_quant.common.progress import Progress
 from trt_quant.quality.batches import Batch
-from trt_quant.quantization.calibrating import Calibration
-from trt_quant.quantization.folding import Producers
-from trt_quant.quantization.narrowing import Peak
+from trt_quant.quantization.calibration import Calibration
+from trt_quant.quantization.half_precision import Peak
+from trt_quant.quantization.smoothing import Producers
 from trt_quant.quantization.statistics import Statistics
 from trt_quant.quantization.weights import find_weights
 

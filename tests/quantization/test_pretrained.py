@@ -7,7 +7,7 @@ import trt_quant
 from benchmarks.quality import measure
 from tests.helpers import pretrained
 from tests.helpers.support import decibels
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 
 pytestmark = pytest.mark.slow
 

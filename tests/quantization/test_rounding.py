@@ -8,7 +8,7 @@ from tests.helpers.support import decibels
 from trt_quant import quantize
 from trt_quant.formats import INT4, Format
 from trt_quant.quantization.gptq import Gptq
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def correlated(rows, mixing):

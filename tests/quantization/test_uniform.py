@@ -10,7 +10,7 @@ from torchao import quantization as ao
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.support import decibels, mlp
 from trt_quant import TrtQuantError, quantize
-from trt_quant.quantization.uniform import quantize_linear_layers
+from trt_quant.quantization.legacy import quantize_linear_layers
 from trt_quant.serving.settings import RECIPES
 
 TORCHAO = {

@@ -11,7 +11,7 @@ import trt_quant
 from tests.helpers.browser import Document
 from tests.helpers.support import build
 from trt_quant import TrtQuantError
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.report import html
 
 NAME = "<b id=odd>größe & [red]</b><img src=x>"

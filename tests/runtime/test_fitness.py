@@ -8,7 +8,7 @@ import trt_quant
 from tests.helpers.support import Function, assert_simulates, build, mlp
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.common import installed
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.runtime import fitness
 from trt_quant.targets.toolchain import Toolchain
 from trt_quant.upstream import IS_RTX

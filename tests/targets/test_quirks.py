@@ -12,7 +12,7 @@ from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError
 from trt_quant.compiler import stages
 from trt_quant.formats import INT8, Format, PackedWeight, attach_weight
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import QUIRKS, SECOND_HAND, Affected, Quirk, quirks_of
 from trt_quant.upstream import IS_RTX
 from trt_quant.upstream.toolchain import installed_version

@@ -10,7 +10,7 @@ from tests.helpers.lowering import Converted, export_of
 from tests.helpers.support import Function, assert_verified, build, mlp, modes, network_layers
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.compiler.options import Options
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream import IS_RTX, timing_cache, torch_tensorrt, trt
 from trt_quant.upstream.building import NetworkBuilder

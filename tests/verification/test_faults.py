@@ -14,7 +14,7 @@ from torch import nn
 import trt_quant
 from tests.helpers.recipes import CASES, PT2E, model_type
 from tests.helpers.support import Function, assert_verified, build, mlp, network_layers, with_modelopt
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.simulator import Network
 from trt_quant.simulator.network import Layer
 

@@ -9,7 +9,7 @@ import trt_quant
 from tests.helpers.pt2e import Block, quantized
 from tests.helpers.support import build, decibels, mlp, with_modelopt
 from trt_quant import TrtQuantError
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def with_torchao(model, x):

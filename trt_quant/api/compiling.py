@@ -60,7 +60,7 @@ def compile(
         from trt_quant.compiler.options import Options
         from trt_quant.compiler.pipeline import run_pipeline
         from trt_quant.detection import sources_of
-        from trt_quant.quantization.record import attachments_of
+        from trt_quant.quantization.state import attachments_of
 
         # The caller's modes must not reach the graph.
         with torch.inference_mode(False), torch.no_grad(), without_autocast():

@@ -23,7 +23,7 @@ from trt_quant.generation.calling import entry_point
 from trt_quant.quality.batches import Batch, each_batch, without_labels
 from trt_quant.quality.measures import Measures
 from trt_quant.quality.running import blaming, float_type_of, run, score_of
-from trt_quant.quantization.request import check_data, check_tokenizer
+from trt_quant.quantization.recipe import check_data, check_tokenizer
 from trt_quant.quantization.weights import undisturbed
 from trt_quant.report.quality import Quality
 from trt_quant.signature.ranges import Range

@@ -31,8 +31,8 @@ from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.generation.joining import join
 from trt_quant.generation.media import pack_processor
 from trt_quant.generation.tokenizing import pack_tokenizer
-from trt_quant.quantization.record import attachments_of
-from trt_quant.quantization.request import Recipe
+from trt_quant.quantization.recipe import Recipe
+from trt_quant.quantization.state import attachments_of
 from trt_quant.runtime.artifact import Artifact, LanguageModel
 from trt_quant.signature.ranges import LARGEST_SIZE, Range
 from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_LENGTH

@@ -20,7 +20,7 @@ from trt_quant.quality.batches import Batch, each_batch, without_labels
 from trt_quant.quality.running import float_type_of
 from trt_quant.quantization.autoquant import autoquant as smallest_within
 from trt_quant.quantization.pipeline import quantize_model
-from trt_quant.quantization.request import AUTO, Recipe, check_tokenizer
+from trt_quant.quantization.recipe import AUTO, Recipe, check_tokenizer
 from trt_quant.quantization.weights import find_weights, undisturbed
 from trt_quant.signature.recording import record_calls
 from trt_quant.signature.shapes import Shapes

@@ -15,7 +15,7 @@ from trt_quant.checkpoints.default_inputs import Arguments, inputs_for
 from trt_quant.checkpoints.tokenizer import find_tokenizer
 from trt_quant.common.quiet import quiet
 from trt_quant.generation.tokenizing import pack_tokenizer
-from trt_quant.quantization.request import Recipe
+from trt_quant.quantization.recipe import Recipe
 from trt_quant.signature.shapes import Shapes
 
 

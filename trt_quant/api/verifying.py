@@ -21,7 +21,7 @@ from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.calling import Caller
 from trt_quant.generation.verifying import program_arguments, repair_step
-from trt_quant.quantization.record import quantize_as
+from trt_quant.quantization.state import quantize_as
 from trt_quant.report.verification import Verification
 from trt_quant.runtime.artifact import MAIN, Artifact
 from trt_quant.runtime.program import Program

@@ -19,7 +19,7 @@ from trt_quant.common.files import as_path, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
 from trt_quant.errors import TrtQuantError
-from trt_quant.quantization.request import CHOICES, Recipe
+from trt_quant.quantization.recipe import CHOICES, Recipe
 from trt_quant.signature.shapes import DEFAULT_BATCH, Shapes, parse_dtype
 from trt_quant.targets.toolchain import parse_targets
 

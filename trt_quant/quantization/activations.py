@@ -7,8 +7,7 @@ import math
 from torch import Tensor
 
 from trt_quant.formats import FP8, PER_ROW, PER_TENSOR, Format, InputQuantizer, RuntimeScale
-from trt_quant.quantization import histograms
-from trt_quant.quantization.statistics import Statistics
+from trt_quant.quantization.statistics import Statistics, least_error_limit
 
 # A float grid is as fine near a quarter of its range as near the end, so room for other data costs nothing.
 _FLOAT_HEADROOM = 2.0
@@ -38,7 +37,7 @@ def convolution_quantizer(format: Format, statistics: Statistics) -> InputQuanti
     """Return a static quantizer. In INT8 it clips where that leaves the least squared error."""
     amax = statistics.amax.max()
     if format.element.is_integer and statistics.counts.any():
-        amax = histograms.least_error_limit(statistics.counts, amax, format.replace(block=PER_TENSOR))
+        amax = least_error_limit(statistics.counts, amax, format.replace(block=PER_TENSOR))
     return static_quantizer(format, amax)
 
 

@@ -11,12 +11,10 @@ from trt_quant.common.files import FilePath, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.batches import each_batch
-from trt_quant.quantization import menu, record
-from trt_quant.quantization.budget import Budget
+from trt_quant.quantization import rtn, state
 from trt_quant.quantization.choice_file import read_choice, write_choice
-from trt_quant.quantization.plan import Plan
-from trt_quant.quantization.search import search
-from trt_quant.quantization.trials import Trials
+from trt_quant.quantization.search import Budget, Trials, search
+from trt_quant.quantization.state import Plan
 from trt_quant.quantization.weights import find_weights, undisturbed
 from trt_quant.targets.toolchain import TargetSpec
 from trt_quant.upstream.toolchain import choose_toolchain
@@ -62,7 +60,7 @@ def autoquant(
                 )
             toolchain = None if target is None else choose_toolchain(target, builds=False)[0]
             chosen, is_searched = read_choice(choice, weights, toolchain)
-            pack: Any = menu.pack_searched if is_searched else menu.pack
+            pack: Any = rtn.pack_searched if is_searched else rtn.pack
         else:
             budget = Budget.read(min_sqnr_db, metric, min_score)
             trials = Trials(
@@ -71,5 +69,5 @@ def autoquant(
             chosen, is_searched, pack = search(trials, budget, Progress()), True, trials.packed
         if save_choice is not None:
             write_choice(save_choice, weights, chosen, is_searched)
-        plan = Plan({w: pack(w, name) for w, name in chosen.items() if name != menu.FLOAT})
-        return record.finish(model, weights, plan, "auto")
+        plan = Plan({w: pack(w, name) for w, name in chosen.items() if name != rtn.FLOAT})
+        return state.finish(model, weights, plan, "auto")

@@ -10,8 +10,8 @@ from typing import Any
 from trt_quant.common.files import FilePath, as_path, replacing
 from trt_quant.common.text import did_you_mean
 from trt_quant.errors import TrtQuantError
-from trt_quant.quantization import menu
-from trt_quant.quantization.trials import Choice
+from trt_quant.quantization import rtn
+from trt_quant.quantization.search import Choice
 from trt_quant.quantization.weights import Weight
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import Toolchain
@@ -24,7 +24,7 @@ _REMEDY = "Pass a file that autoquant(..., save_choice=path) wrote."
 
 
 def write_choice(path: FilePath, weights: Sequence[Weight], choice: Choice, is_searched: bool) -> None:
-    formats = {weight.name: choice.get(weight, menu.FLOAT) for weight in weights}
+    formats = {weight.name: choice.get(weight, rtn.FLOAT) for weight in weights}
     content = {_VERSION_KEY: _SEARCHED if is_searched else _PLAIN, "formats": formats}
     with replacing(path) as stream:
         stream.write(json.dumps(content, indent=2).encode() + b"\n")
@@ -89,15 +89,15 @@ def as_choice(formats: dict[str, Any], weights: Sequence[Weight], toolchain: Too
 
 def _format_for(weight: Weight, written: Any, toolchain: Toolchain | None) -> str:
     name = written.strip().lower() if isinstance(written, str) else ""
-    allowed = [other for other in (menu.FLOAT, *menu.FORMATS) if menu.suits(weight, other)]
+    allowed = [other for other in (rtn.FLOAT, *rtn.FORMATS) if rtn.suits(weight, other)]
     if name not in allowed:
         raise TrtQuantError(
             f"{written!r} is no format for {weight.name}", remedy=f"Choose among {', '.join(allowed)}."
         )
     if (
         toolchain
-        and name != menu.FLOAT
-        and not capabilities.has_type(menu.FORMATS[name].family, toolchain.oldest, toolchain.rtx)
+        and name != rtn.FLOAT
+        and not capabilities.has_type(rtn.FORMATS[name].family, toolchain.oldest, toolchain.rtx)
     ):
         raise TrtQuantError(
             f"{weight.name} is in {name}, which sm{toolchain.oldest} does not have",

@@ -18,17 +18,23 @@ from trt_quant.errors import MissingFormatError, TrtQuantError, TrtQuantWarning
 from trt_quant.ir.graph import clean_path
 from trt_quant.quality.batches import Batch
 from trt_quant.quality.noise import Baseline, decibels
-from trt_quant.quantization import narrowing, record, schemes, widening
-from trt_quant.quantization.budget import Budget
-from trt_quant.quantization.calibrating import Calibration, Group, Part, compute_device, on_gpu_if_it_fits
-from trt_quant.quantization.folding import Producers
-from trt_quant.quantization.plan import Plan
-from trt_quant.quantization.request import AUTO, WEIGHTS_ONLY, WITH_ACTIVATIONS, Recipe
+from trt_quant.quantization import half_precision, schemes, search, state
+from trt_quant.quantization.calibration import (
+    Calibration,
+    Group,
+    Part,
+    Usage,
+    compute_device,
+    on_gpu_if_it_fits,
+)
+from trt_quant.quantization.legacy import quantize_linear_layers
+from trt_quant.quantization.recipe import AUTO, WEIGHTS_ONLY, WITH_ACTIVATIONS, Recipe
 from trt_quant.quantization.schemes import FLOAT, SCHEMES, Scheme
+from trt_quant.quantization.search import Budget
 from trt_quant.quantization.sensitivity import sensitivities
-from trt_quant.quantization.solving import Rounded, Solver
-from trt_quant.quantization.survey import Usage
-from trt_quant.quantization.uniform import quantize_linear_layers
+from trt_quant.quantization.smoothing import Producers
+from trt_quant.quantization.solver import Rounded, Solver
+from trt_quant.quantization.state import Plan
 from trt_quant.quantization.weights import find_weights, undisturbed
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import TargetSpec, Toolchain, parse_targets
@@ -78,7 +84,7 @@ class _Job:
         self.weights_only = recipe.format in WEIGHTS_ONLY or recipe.data is None
         # An adapter that is small or inactive would pass a fold's trial, and then read rescaled channels.
         self.has_adapters = any("lora_A" in module._modules for module in self.model.modules())
-        self.progress, self.plan, self.peak = Progress(), Plan(), narrowing.Peak()
+        self.progress, self.plan, self.peak = Progress(), Plan(), half_precision.Peak()
         self.solved: dict[Group, list[Rounded]] = {}
         self.times: dict[Group, list[float]] = {}
 
@@ -110,7 +116,7 @@ class _Job:
             else:
                 by_group = {group: sum(gains.get(w, 1.0) for w in group.weights) for group in self.solved}
                 plan = self._within(self.budget, by_group, baseline)
-        return record.finish(self.model, self.weights, plan, self.recipe.format)
+        return state.finish(self.model, self.weights, plan, self.recipe.format)
 
     def _solve(
         self, groups: Iterable[Group], copy: nn.Module | None = None, part: Part | None = None
@@ -136,7 +142,7 @@ class _Job:
             if self.budget is not None:
                 times = [self._time(group, scheme) for scheme in ladder]
                 is_named = self.recipe.format != AUTO
-                self.times[group] = widening.never_faster_when_wider(times) if is_named else times
+                self.times[group] = search.never_faster_when_wider(times) if is_named else times
 
     def _ladder(self, group: Group) -> list[Scheme]:
         ladder = schemes.ladder(group, self.recipe.format, self.toolchain, weights_only=self.weights_only)
@@ -176,7 +182,7 @@ class _Job:
         return self._narrowed(plan, is_good)
 
     def _narrowed(self, plan: Plan, is_good: Callable[[torch.dtype], bool]) -> Plan:
-        dtype = narrowing.choose_type(self.model, self.peak.value, is_good) if self._may_narrow else None
+        dtype = half_precision.choose_type(self.model, self.peak.value, is_good) if self._may_narrow else None
         return dataclasses.replace(plan, dtype=dtype)
 
     def _within(self, budget: Budget, gains: dict[Group, float], baseline: Baseline | None) -> Plan:
@@ -187,10 +193,10 @@ class _Job:
             lambda dtype: strict.is_kept(self._trial(dataclasses.replace(self.plan, dtype=dtype)), baseline),
         )
 
-        def build(choice: widening.Choice) -> nn.Module:
+        def build(choice: search.GroupChoice) -> nn.Module:
             return self._trial(plan.with_groups(choice.values()))
 
-        choice = widening.widen(self.solved, self.times, gains, build, budget, baseline, self.progress)
+        choice = search.widen(self.solved, self.times, gains, build, budget, baseline, self.progress)
         return plan.with_groups(choice.values())
 
     def _check_coverage(self) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trt_quant.formats import Format
-from trt_quant.quantization import menu
-from trt_quant.quantization.calibrating import Group
-from trt_quant.quantization.request import AUTO
+from trt_quant.quantization import rtn
+from trt_quant.quantization.calibration import Group
+from trt_quant.quantization.recipe import AUTO
 from trt_quant.targets import capabilities, limits
 from trt_quant.targets.cost import LAUNCH_MS, data_sheet
 from trt_quant.targets.quirks import Quirk
@@ -23,10 +23,10 @@ class Scheme:
 
     @property
     def format(self) -> Format:
-        return menu.FORMATS[self.entry]
+        return rtn.FORMATS[self.entry]
 
 
-FLOAT = Scheme(menu.FLOAT)
+FLOAT = Scheme(rtn.FLOAT)
 SCHEMES = {
     "int8": Scheme("int8"),
     "fp8": Scheme("fp8"),

@@ -14,7 +14,7 @@ from trt_quant.api.sources import compile_for
 from trt_quant.checkpoints.sources import open_model
 from trt_quant.common.gpu import require_gpu
 from trt_quant.errors import TrtQuantError
-from trt_quant.quantization.request import Recipe
+from trt_quant.quantization.recipe import Recipe
 from trt_quant.serving.settings import CONFIG_FILE, RECIPES, HandlerSettings
 from trt_quant.serving.warmup import get_ready
 

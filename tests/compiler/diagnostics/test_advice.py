@@ -9,7 +9,7 @@ from torch import nn
 from tests.helpers.pt2e import Block, quantized
 from tests.helpers.support import Function, build, decibels, mlp, modelopt_config, with_modelopt, with_pt2e
 from trt_quant.formats import INT8, Format, InputQuantizer
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.report import Report
 from trt_quant.targets.quirks import Quirk
 from trt_quant.upstream.toolchain import choose_toolchain

@@ -15,7 +15,7 @@ from tests.helpers.support import build, mlp, modes, with_modelopt
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.formats import INT8, Format, PackedWeight, attach_weight
-from trt_quant.quantization.uniform import quantize_uniformly
+from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.report import Report
 
 

@@ -14,7 +14,7 @@ from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import Format, arithmetic
 from trt_quant.formats.element import ELEMENTS
-from trt_quant.quantization import histograms
+from trt_quant.quantization import statistics
 from trt_quant.quantization.pt2e import converting
 from trt_quant.quantization.pt2e.config import Settings
 
@@ -43,7 +43,7 @@ class ActivationObserver(_Observer):
 
     def __init__(self, settings: Settings, where: str, **spec: Any) -> None:
         super().__init__(settings, where, **spec)
-        bins = 0 if settings.calibration == "minmax" else histograms.BINS
+        bins = 0 if settings.calibration == "minmax" else statistics.BINS
         self.register_buffer("amax", torch.tensor(-1.0))
         self.register_buffer("counts", torch.zeros(bins, dtype=torch.int64))
 
@@ -51,13 +51,13 @@ class ActivationObserver(_Observer):
         if values.numel():
             self.amax.clamp_(min=self._amax_of(values))
             if len(self.counts):
-                self.counts += histograms.histogram(values)
+                self.counts += statistics.histogram(values)
         return values
 
     def follow(self, values: Tensor) -> None:
         """Update the limit during training, as a moving average of each batch's own limit."""
         if values.numel():
-            counts = histograms.histogram(values) if len(self.counts) else self.counts
+            counts = statistics.histogram(values) if len(self.counts) else self.counts
             limit = self._limit(self._amax_of(values), counts).to(self.amax.dtype)
             self.amax.copy_(limit if self.amax < 0 else self.amax.lerp(limit, _TRAINING_MOMENTUM))
 
@@ -92,8 +92,8 @@ class ActivationObserver(_Observer):
         if not counts.any():
             return amax
         if self.settings.calibration == "percentile":
-            return histograms.percentile_limit(counts, self.settings.percentile).minimum(amax)
-        return histograms.least_error_limit(counts, amax, self.format)
+            return statistics.percentile_limit(counts, self.settings.percentile).minimum(amax)
+        return statistics.least_error_limit(counts, amax, self.format)
 
 
 class PerChannelWeightObserver(_Observer):

@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.helpers.support import Function, assert_verified, build
 from tests.helpers.transformers import varying
-from trt_quant.quantization.uniform import quantize_linear_layers
+from trt_quant.quantization.legacy import quantize_linear_layers
 
 
 def with_a_skip(self, x):

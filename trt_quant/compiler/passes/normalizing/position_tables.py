@@ -17,7 +17,7 @@ from trt_quant.ir.islands import islands
 from trt_quant.ir.operators import GATHERS, MOVES, SPLITS, aten, operator_of
 from trt_quant.ir.tracing import inline
 
-_MOVING = MOVES | SPLITS | GATHERS | {"index_select", "repeat"}
+_TABLE_MOVES = MOVES | SPLITS | GATHERS | {"index_select", "repeat"}
 _WAVES = ("sin", "cos")
 # What rotates a pair of features by the table's angle, or reads the table's shape.
 _ROTATING = {"mul", "add", "sub", "neg", "sym_size", "arange", "full"}
@@ -43,7 +43,7 @@ def narrow_position_tables(graph: Graph) -> None:
 
 def _is_position_table(graph: Graph, island: list[fx.Node], angles: list[fx.Node]) -> bool:
     calls = [node for node in island if not graph.is_constant(node)]
-    if any(operator_of(node) not in {*_MOVING, *_ROTATING, *_WAVES} for node in calls):
+    if any(operator_of(node) not in {*_TABLE_MOVES, *_ROTATING, *_WAVES} for node in calls):
         return False
     results = (fake for node in calls if isinstance(fake := fake_of(node), Tensor))
     if not all(fake.is_floating_point() for fake in results):
@@ -57,7 +57,7 @@ def _is_position_table(graph: Graph, island: list[fx.Node], angles: list[fx.Node
 
 def _origins(node: fx.Node) -> set[fx.Node]:
     sources = [one for one in node.all_input_nodes if getattr(fake_of(one), "dtype", None) == torch.float64]
-    return set().union(*map(_origins, sources)) if operator_of(node) in _MOVING and sources else {node}
+    return set().union(*map(_origins, sources)) if operator_of(node) in _TABLE_MOVES and sources else {node}
 
 
 def _is_angle(graph: Graph, node: fx.Node) -> bool:
@@ -66,7 +66,7 @@ def _is_angle(graph: Graph, node: fx.Node) -> bool:
     def ends_in_waves(value: fx.Node) -> bool:
         names = {user: operator_of(user) for user in value.users}
         return all(
-            name in (*_WAVES, "sym_size") or (name in _MOVING and ends_in_waves(user))
+            name in (*_WAVES, "sym_size") or (name in _TABLE_MOVES and ends_in_waves(user))
             for user, name in names.items()
         )
 

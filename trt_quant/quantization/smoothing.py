@@ -1,6 +1,6 @@
-"""Finds the module that can absorb a factor on a layer's input, so that the factor costs nothing to run.
+"""Folds AWQ's and SmoothQuant's smoothing scales into the preceding module, where they cost nothing.
 
-    linear(norm(x) * f, W / f)  ->  the norm's weight and bias times f
+linear(norm(x) * f, W / f)  ->  the norm's weight and bias times f
 
 It tries each candidate on a batch, so it needs no table of architectures: a norm whose result also feeds a
 residual fails the trial, and so does a layer with a nonlinear function after it. The layers' own results are
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.running import float_outputs
 from trt_quant.quantization.blocks import ReplayError
-from trt_quant.quantization.calibrating import Group, Part
+from trt_quant.quantization.calibration import Group, Part
 
 _CANDIDATES = 2
 # The trial's factors are 1 and 2, which change no bit of a result unless a value is subnormal.

@@ -1,4 +1,4 @@
-"""Casts what stays float in an FP32 model to 16 bits, where a trial shows that to be safe."""
+"""Casts the unquantized remainder of an FP32 model to 16 bits, where calibration shows it to be safe."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks what the user asks of quantizing, without importing torch."""
+"""Parses and checks a quantization recipe, without importing torch."""
 
 from __future__ import annotations
 

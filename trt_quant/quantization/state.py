@@ -1,10 +1,13 @@
-"""Records in a compiled file how its model was quantized, so that `verify` needs no second calibration."""
+"""The packed weights, input quantizers and smoothing scales of a quantized model, and how they are saved."""
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,14 +17,16 @@ from trt_quant.common.tensors import as_bytes
 from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import InputQuantizer, PackedWeight, state
+from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, state
 from trt_quant.formats.attach import CHANNEL_FACTORS, PACKED_SUFFIX
 from trt_quant.ir.graph import clean_path
-from trt_quant.quantization import legacy, menu
-from trt_quant.quantization.folding import scaled
-from trt_quant.quantization.plan import Plan
-from trt_quant.quantization.rounding import Grid
-from trt_quant.quantization.weights import Weight, find_weights, undisturbed
+from trt_quant.quality.running import device_of
+from trt_quant.quantization import legacy, rtn
+from trt_quant.quantization.half_precision import narrow
+from trt_quant.quantization.rtn import Grid
+from trt_quant.quantization.smoothing import scaled
+from trt_quant.quantization.solver import Rounded
+from trt_quant.quantization.weights import Weight, find_weights, undisturbed, with_packed_weights
 from trt_quant.runtime.artifact import Artifact
 
 QUANTIZATION = "quantization.json"
@@ -33,6 +38,63 @@ _FLOAT_TYPES = {name: getattr(torch, name) for name in ("float32", "float16", "b
 _STORED_TYPES = _FLOAT_TYPES | {name: getattr(torch, name) for name in ("uint8", "int64", "float8_e4m3fn")}
 _CHECKED_VALUES = 2**18
 _OTHER_MODEL = "Pass the model that was compiled."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to make a quantized model from a float one.
+
+    Attributes:
+        inputs: The quantizer for the first argument of each module, by its path.
+        rows: By a parameter's name, the factor that its output channels absorb.
+        columns: By a weight's name, the factor that its input channels are divided by.
+        dtype: The type that an FP32 model's float remainder becomes, if any.
+    """
+
+    packed: dict[Weight, PackedWeight] = field(default_factory=dict)
+    inputs: dict[str, InputQuantizer] = field(default_factory=dict)
+    rows: dict[str, Tensor] = field(default_factory=dict)
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    dtype: torch.dtype | None = None
+
+    def with_groups(self, groups: Iterable[Rounded]) -> Plan:
+        plan = Plan({**self.packed}, {**self.inputs}, self.rows, {**self.columns}, self.dtype)
+        for rounded in groups:
+            plan.packed.update(rounded.packed)
+            plan.inputs.update(rounded.inputs)
+            plan.columns.update(rounded.columns)
+        return plan
+
+    def apply(self, model: nn.Module, weights: Iterable[Weight] = ()) -> nn.Module:
+        """Return the quantized copy. `weights` must have those that stay float and have a factor."""
+        quantized = with_packed_weights(model, {w: _another(one, w) for w, one in self.packed.items()})
+        device = device_of(model)
+        for path, quantizer in self.inputs.items():
+            # One each, so that `verify` finds them under their own paths.
+            module, quantizer = quantized.get_submodule(path), copy.deepcopy(quantizer)
+            attach_input_quantizer(module, quantizer.to(_device_within(module, device)).eval())
+        if self.dtype is not None:
+            narrow(quantized, self.dtype)
+        transposed = {weight.name for weight in weights if weight.transposed}
+        # The packed weights have their factors already, and are no parameters.
+        for path, parameter in quantized.named_parameters():
+            name = clean_path(path)
+            if name in self.rows:
+                parameter.data = scaled(parameter, self.rows[name])
+            if name in self.columns:
+                parameter.data = scaled(parameter, 1 / self.columns[name], 0 if name in transposed else 1)
+        return quantized
+
+
+def _another(packed: PackedWeight, weight: Weight) -> PackedWeight:
+    """Return a module with the same tensors, which a trial model can move and cast as its own."""
+    parts = packed.payload, packed.scale, packed.global_scale, packed.offset
+    parameter = weight.parameter
+    return type(packed)(*parts, packed.shape, packed.format, parameter.dtype).to(parameter.device)
+
+
+def _device_within(module: nn.Module, default: torch.device) -> torch.device:
+    return next((buffer.device for buffer in module.buffers()), default)
 
 
 def finish(model: nn.Module, weights: list[Weight], plan: Plan, recipe: str) -> nn.Module:
@@ -148,7 +210,7 @@ def _read_plan(
         packed = state.weight_from(entry, within(f"weights/{name}/").__getitem__, weight.parameter.dtype)
         if _checksum(weight, weight.parameter.dtype) not in entry["checksums"]:
             packed = _on_the_same_grid(weight, packed, plan)
-        plan.packed[weight] = menu.for_module(weight, packed)
+        plan.packed[weight] = rtn.for_module(weight, packed)
     for path, entry in record["inputs"].items():
         if path not in modules:
             raise TrtQuantError(f"the model has no module {path!r}", where=file, remedy=_OTHER_MODEL)

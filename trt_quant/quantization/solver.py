@@ -1,4 +1,4 @@
-"""Rounds one group of layers, in the way that measures best on inputs that were held out."""
+"""Quantizes one group of layers with RTN, GPTQ, AWQ or SmoothQuant, whichever is best on held-out data."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from trt_quant.formats import Format, InputQuantizer, PackedWeight
-from trt_quant.quantization import activations, menu
-from trt_quant.quantization.calibrating import Group
+from trt_quant.quantization import activations, rtn
+from trt_quant.quantization.calibration import Group
 from trt_quant.quantization.gptq import Gptq
-from trt_quant.quantization.rounding import fit_grid
+from trt_quant.quantization.rtn import fit_grid
 from trt_quant.quantization.schemes import FLOAT, Scheme
 from trt_quant.quantization.statistics import Statistics
 from trt_quant.quantization.weights import Weight
@@ -179,7 +179,7 @@ class Solver:
         packed, start = {}, 0
         for weight in self.group.weights:
             rows = slice(start, start := start + weight.parameter.numel() // weight.inputs)
-            packed[weight] = menu.for_module(weight, grid.pack(codes, dtype, rows))
+            packed[weight] = rtn.for_module(weight, grid.pack(codes, dtype, rows))
         return packed, _some_rows(codes) * _some_rows(steps)
 
     def _error(
@@ -194,8 +194,8 @@ class Solver:
 
     def _without_data(self, scheme: Scheme, rows: Mapping[str, Tensor]) -> Rounded:
         weights, statistics = self.group.weights, self.group.statistics
-        packed = {w: menu.pack_searched(w, scheme.entry, self._device, rows.get(w.name)) for w in weights}
-        error = max(map(menu.relative_error, packed.values()))
+        packed = {w: rtn.pack_searched(w, scheme.entry, self._device, rows.get(w.name)) for w in weights}
+        error = max(map(rtn.relative_error, packed.values()))
         if not scheme.rounds_input:
             return Rounded(scheme, packed, error=error)
         assert statistics is not None
