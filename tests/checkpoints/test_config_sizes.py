@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import trt_quant
-from trt_quant.checkpoints.tokenizer import find_tokenizer
+from trt_quant.checkpoints.preprocessors import find_tokenizer
 
 GPTQ = Path(__file__).parent / "data" / "gptq-int4"
 LLAMA = Path(__file__).parents[1] / "end_to_end" / "released" / "fixtures" / "llama"

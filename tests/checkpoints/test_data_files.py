@@ -13,10 +13,8 @@ from safetensors.torch import save_file
 from tests.helpers.checkpoints import tiny
 from tests.helpers.language_models import causal, tokenizer
 from trt_quant import TrtQuantError, TrtQuantWarning, from_pretrained
-from trt_quant.checkpoints import text_files
-from trt_quant.checkpoints.calibration import batches_for
-from trt_quant.checkpoints.data_files import open_data
-from trt_quant.checkpoints.text_batches import Fit
+from trt_quant.data.calibration import Fit, batches_for
+from trt_quant.data.files import open_data
 from trt_quant.signature.ranges import Range
 
 TEXTS = ("Un café, s'il vous plaît.", "Two\u2028parts.")
@@ -77,7 +75,7 @@ def test_a_bad_text_file(tmp_path, name, content, message):
 
 
 def test_a_large_file_is_cut_with_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_LARGEST_TEXT", 40)
+    monkeypatch.setattr("trt_quant.data.files._LARGEST_TEXT", 40)
     (tmp_path / "a.jsonl").write_text('{"text": "seven"}\n' * 5)
     with pytest.warns(TrtQuantWarning, match="only its first"):
         assert open_data(tmp_path / "a.jsonl") == ("seven",) * 2

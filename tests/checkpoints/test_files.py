@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers.checkpoints import DOWN, edited_json, edited_tensors, output_of, split_into_shards
 from trt_quant.checkpoints import from_pretrained, resolve_folder
-from trt_quant.checkpoints.settings import MAX_JSON_BYTES
+from trt_quant.checkpoints.config import MAX_JSON_BYTES
 from trt_quant.checkpoints.shards import MAX_HEADER_BYTES
 from trt_quant.errors import TrtQuantError
 

@@ -11,7 +11,7 @@ import trt_quant
 from tests.helpers.checkpoints import IDS, tiny
 from tests.helpers.cli import error_of, run, run_json
 from tests.helpers.support import decibels
-from trt_quant.checkpoints.default_inputs import inputs_for
+from trt_quant.data.example_inputs import inputs_for
 from trt_quant.signature.ranges import Range
 from trt_quant.signature.shapes import InputShape, Shapes
 

@@ -15,7 +15,7 @@ from tests.helpers.cli import run, run_json
 from tests.helpers.language_models import IDS, MASK, VOCABULARY, build, causal, encoder_decoder, tokenizer
 from tests.helpers.support import assert_verified, decibels
 from trt_quant import TrtQuantError
-from trt_quant.common.media import read_audio
+from trt_quant.data.media import read_audio
 from trt_quant.runtime.engine import Engine
 
 RIGHT = MASK.flip(1)

@@ -10,7 +10,7 @@ from tests.helpers.language_models import IDS, causal
 from tests.helpers.support import Function, mlp
 from trt_quant import quantize
 from trt_quant.common.progress import Progress
-from trt_quant.quality.batches import Batch
+from trt_quant.data.batches import Batch
 from trt_quant.quantization.calibration import Calibration
 from trt_quant.quantization.half_precision import Peak
 from trt_quant.quantization.smoothing import Producers

@@ -12,17 +12,16 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_quant.api.compiled import CompiledModule, artifact_of
-from trt_quant.checkpoints.calibration import batches_for
 from trt_quant.checkpoints.sources import is_causal_model
-from trt_quant.checkpoints.text_batches import Fit
 from trt_quant.common.gpu import require_gpu
 from trt_quant.common.progress import Progress
+from trt_quant.data.batches import Batch, each_batch, without_labels
+from trt_quant.data.calibration import Fit, batches_for
+from trt_quant.data.running import blaming, float_type_of, run, score_of
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.calling import entry_point
-from trt_quant.quality.batches import Batch, each_batch, without_labels
 from trt_quant.quality.measures import Measures
-from trt_quant.quality.running import blaming, float_type_of, run, score_of
 from trt_quant.quantization.recipe import check_data, check_tokenizer
 from trt_quant.quantization.weights import undisturbed
 from trt_quant.report.quality import Quality

@@ -17,15 +17,14 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.api.compiling import compile
 from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints import from_pretrained
-from trt_quant.checkpoints.default_inputs import check_length, default_length
-from trt_quant.checkpoints.media import load_processor
+from trt_quant.checkpoints.preprocessors import find_tokenizer, load_processor
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder
-from trt_quant.checkpoints.tokenizer import find_tokenizer
 from trt_quant.common.exclusive import EXCLUSIVE
 from trt_quant.common.gpu import without_autocast
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
+from trt_quant.data.example_inputs import check_length, default_length
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.generation.joining import join

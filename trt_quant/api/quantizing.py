@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trt_quant.checkpoints.calibration import batches_for, random_tokens, stand_in_batches
 from trt_quant.checkpoints.sources import is_causal_model
-from trt_quant.checkpoints.text_batches import Fit
 from trt_quant.checkpoints.writing import save_checkpoint
+from trt_quant.data.batches import Batch, each_batch, without_labels
+from trt_quant.data.calibration import Fit, batches_for, stand_in_batches
+from trt_quant.data.running import float_type_of
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.errors import TrtQuantWarning
-from trt_quant.quality.batches import Batch, each_batch, without_labels
-from trt_quant.quality.running import float_type_of
 from trt_quant.quantization.autoquant import autoquant as smallest_within
+from trt_quant.quantization.calibration import random_tokens
 from trt_quant.quantization.pipeline import quantize_model
 from trt_quant.quantization.recipe import AUTO, Recipe, check_tokenizer
 from trt_quant.quantization.weights import find_weights, undisturbed

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.api.compiled import CompiledModule, artifact_of
-from trt_quant.checkpoints.tensors import HOW_TO_WRITE, random_tensor, read_tensors
+from trt_quant.data.example_inputs import HOW_TO_WRITE, random_tensor, read_tensors
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.verifying import random_step
 from trt_quant.signature.signature import TensorSpec

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from trt_quant.checkpoints.settings import Settings
+from trt_quant.checkpoints.config import Settings
 from trt_quant.common.text import first_line
 from trt_quant.formats.attach import CHANNEL_FACTORS
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from trt_quant.checkpoints.layer import QuantizedLayer
 from trt_quant.checkpoints.methods import Method
+from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.detection.experts.packed import ExpertInputs, ExpertWeights, as_expert_weights, round_alike

@@ -12,14 +12,13 @@ from torch import nn
 
 from trt_quant.checkpoints import diffusion, skeleton
 from trt_quant.checkpoints.channel_factors import read_factors
+from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
-from trt_quant.checkpoints.filling import Filler
+from trt_quant.checkpoints.filling import Filler, account_for_leftovers, some_of
 from trt_quant.checkpoints.folder import CONFIG, resolve_folder
-from trt_quant.checkpoints.layer import QuantizedLayer
-from trt_quant.checkpoints.leftovers import account_for_leftovers, some_of
 from trt_quant.checkpoints.methods import Method, choose_method
+from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names, TransformersNames
-from trt_quant.checkpoints.settings import Settings
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.common.exclusive import EXCLUSIVE
 from trt_quant.common.installed import require_packages

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from trt_quant.checkpoints.config import Settings, parse_object
+from trt_quant.checkpoints.filling import some_of
 from trt_quant.checkpoints.folder import ADAPTER_CONFIG, download, is_hub_name
-from trt_quant.checkpoints.leftovers import some_of
-from trt_quant.checkpoints.settings import Settings, parse_object
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
 from trt_quant.common.installed import require_packages
 from trt_quant.errors import TrtQuantError, TrtQuantWarning

@@ -8,9 +8,9 @@ from pathlib import Path, PureWindowsPath
 import torch
 from torch import nn
 
+from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.folder import MODULES, file_in
 from trt_quant.checkpoints.pooling import POOLINGS, Dense, Normalize, SentenceHead, Truncate
-from trt_quant.checkpoints.settings import Settings
 from trt_quant.checkpoints.shards import Shards
 
 # Before version 5.4 each mode had a switch. Their results are joined in this order.

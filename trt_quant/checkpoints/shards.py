@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from trt_quant.checkpoints.config import Settings, parse_object, unreadable
 from trt_quant.checkpoints.folder import DOWNLOAD_AGAIN, file_in, refuse_gguf
-from trt_quant.checkpoints.settings import Settings, parse_object, unreadable
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 

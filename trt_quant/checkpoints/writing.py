@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trt_quant.checkpoints import channel_factors, diffusion, media
+from trt_quant.checkpoints import channel_factors, diffusion, preprocessors
 from trt_quant.checkpoints.folder import CONFIG
 from trt_quant.checkpoints.methods import compressed_writing, own_layout
-from trt_quant.checkpoints.tokenizer import find_tokenizer
+from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.files import FilePath, as_path
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
@@ -45,7 +45,7 @@ def save_checkpoint(
             remedy="Compile it and save the engine, or save the module with torch.save.",
         )
     require_packages("safetensors", "huggingface_hub")
-    folder, source = as_path(save_directory), media.source_folder(model)
+    folder, source = as_path(save_directory), preprocessors.source_folder(model)
     if source is not None and folder.exists() and folder.samefile(source):
         raise TrtQuantError(
             "this would replace the float checkpoint", where=str(folder), remedy="Give another folder."
@@ -90,7 +90,9 @@ def _write(model: Any, folder: Path, source: Path | None, max_shard_size: int | 
         SentenceModules(source).copy_to(folder)
     if (tokenizer := find_tokenizer(model)) is not None:
         tokenizer.save_pretrained(folder)
-    for file in (source / name for name in media.PROCESSOR_FILES if source and (source / name).exists()):
+    for file in (
+        source / name for name in preprocessors.PROCESSOR_FILES if source and (source / name).exists()
+    ):
         shutil.copyfile(file, folder / file.name)
 
 

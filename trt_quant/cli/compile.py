@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from trt_quant.checkpoints.data_files import open_data
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder, is_program, open_model
 from trt_quant.cli import options
 from trt_quant.cli.inspect import show_file
@@ -18,6 +17,7 @@ from trt_quant.cli.output import keeping_stdout_clean
 from trt_quant.common.files import as_path, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
+from trt_quant.data.files import open_data
 from trt_quant.errors import TrtQuantError
 from trt_quant.quantization.recipe import CHOICES, Recipe
 from trt_quant.signature.shapes import DEFAULT_BATCH, Shapes, parse_dtype

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import trt_quant
-from trt_quant.checkpoints.data_files import open_data
 from trt_quant.checkpoints.sources import is_program, open_model
 from trt_quant.cli import options
 from trt_quant.cli.output import keeping_stdout_clean, show
@@ -18,6 +17,7 @@ from trt_quant.common.files import as_path, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
+from trt_quant.data.files import open_data
 from trt_quant.errors import TrtQuantError
 from trt_quant.saving.archive import open_archive
 from trt_quant.saving.manifest import Manifest

@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from trt_quant.common.files import as_path
-from trt_quant.common.media import read_audio, read_image
 from trt_quant.common.text import first_line
+from trt_quant.data.media import read_audio, read_image
 from trt_quant.errors import TrtQuantError
 from trt_quant.runtime.artifact import Artifact
 

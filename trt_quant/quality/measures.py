@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trt_quant.data.batches import Batch
+from trt_quant.data.running import float_outputs
 from trt_quant.errors import TrtQuantError
-from trt_quant.quality.batches import Batch
 from trt_quant.quality.noise import check_sound, decibels, error_energy, no_output, signal_energy
-from trt_quant.quality.running import float_outputs
 from trt_quant.report.quality import Quality, Sample
 
 _MEANS = ("cosine", "top1_agreement", "kl")

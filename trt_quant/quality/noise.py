@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from trt_quant.data.batches import Batch
+from trt_quant.data.running import blaming, float_outputs, run
 from trt_quant.errors import TrtQuantError
-from trt_quant.quality.batches import Batch
-from trt_quant.quality.running import blaming, float_outputs, run
 
 
 def energy(values: Tensor) -> float:

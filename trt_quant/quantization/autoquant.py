@@ -9,8 +9,8 @@ from torch import nn
 
 from trt_quant.common.files import FilePath, check_writable
 from trt_quant.common.progress import Progress
+from trt_quant.data.batches import each_batch
 from trt_quant.errors import TrtQuantError
-from trt_quant.quality.batches import each_batch
 from trt_quant.quantization import rtn, state
 from trt_quant.quantization.choice_file import read_choice, write_choice
 from trt_quant.quantization.search import Budget, Trials, search

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trt_quant.quality.running import FloatProducts
+from trt_quant.data.running import FloatProducts
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _LARGEST_SHARE = 0.25

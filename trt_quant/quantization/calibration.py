@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -18,10 +19,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_quant.common.progress import Progress
 from trt_quant.common.tracking import track
+from trt_quant.data.batches import Batch
+from trt_quant.data.example_inputs import longest_sequence
+from trt_quant.data.running import blaming, device_of, run
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
-from trt_quant.quality.batches import Batch
-from trt_quant.quality.running import blaming, device_of, run
+from trt_quant.quality.noise import Baseline
 from trt_quant.quantization.blocks import Recording, ReplayError, find_blocks, version_of
 from trt_quant.quantization.half_precision import Peak
 from trt_quant.quantization.statistics import Statistics
@@ -30,6 +33,7 @@ from trt_quant.quantization.weights import Weight, copy_model
 _ADDS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__}
 
 _SHARE_OF_GPU_MEMORY = 0.5
+_RANDOM_BATCHES, _RANDOM_LENGTH = 8, 128
 
 
 @contextlib.contextmanager
@@ -321,3 +325,23 @@ def _moved(block: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for tensor, data in own:
             tensor.data = data
+
+
+def random_tokens(model: Any) -> list[Batch]:
+    """Return batches of seeded random tokens; none if the model does not run on tokens alone.
+
+    A transformer's outliers lie in the same channels whatever the text, so these show which weights matter.
+    """
+    if getattr(model, "main_input_name", None) != "input_ids":
+        return []
+    names = ["input_ids", *{"decoder_input_ids"} & inspect.signature(model.forward).parameters.keys()]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        length = min(_RANDOM_LENGTH, longest_sequence(model) or _RANDOM_LENGTH)
+        shape = _RANDOM_BATCHES, _RANDOM_LENGTH // length, length
+        tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)
+        batches = [Batch((), dict.fromkeys(names, ids)) for ids in tokens]
+        Baseline(model, batches[:1])
+    except (TrtQuantError, AttributeError, NotImplementedError):
+        return []
+    return batches

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trt_quant.data.running import float_type_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight
-from trt_quant.quality.running import float_type_of
 
 # Other data may give larger values than the calibration data did.
 _LARGEST_IN_FP16 = torch.finfo(torch.float16).max / 2

@@ -13,10 +13,10 @@ from torch import nn
 
 from trt_quant.common.progress import Progress
 from trt_quant.common.tracking import track
+from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import MissingFormatError, TrtQuantError, TrtQuantWarning
 from trt_quant.ir.graph import clean_path
-from trt_quant.quality.batches import Batch
 from trt_quant.quality.noise import Baseline, decibels
 from trt_quant.quantization import half_precision, schemes, search, state
 from trt_quant.quantization.calibration import (

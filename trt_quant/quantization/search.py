@@ -17,11 +17,11 @@ import numpy as np
 from torch import nn
 
 from trt_quant.common.progress import Progress
+from trt_quant.data.batches import Batch
+from trt_quant.data.running import score_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight
-from trt_quant.quality.batches import Batch
 from trt_quant.quality.noise import Baseline, decibels, energy
-from trt_quant.quality.running import score_of
 from trt_quant.quantization import rtn
 from trt_quant.quantization.calibration import Group
 from trt_quant.quantization.schemes import FLOAT

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from trt_quant.data.batches import Batch
+from trt_quant.data.running import float_outputs, run
 from trt_quant.errors import TrtQuantError
-from trt_quant.quality.batches import Batch
 from trt_quant.quality.noise import signal_energy
-from trt_quant.quality.running import float_outputs, run
 from trt_quant.quantization.weights import Weight
 
 _BATCHES = 2

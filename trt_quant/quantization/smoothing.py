@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trt_quant.data.running import float_outputs
 from trt_quant.errors import TrtQuantError
-from trt_quant.quality.running import float_outputs
 from trt_quant.quantization.blocks import ReplayError
 from trt_quant.quantization.calibration import Group, Part
 

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.common.tensors import as_bytes
+from trt_quant.data.running import device_of
 from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, state
 from trt_quant.formats.attach import CHANNEL_FACTORS, PACKED_SUFFIX
 from trt_quant.ir.graph import clean_path
-from trt_quant.quality.running import device_of
 from trt_quant.quantization import legacy, rtn
 from trt_quant.quantization.half_precision import narrow
 from trt_quant.quantization.rtn import Grid

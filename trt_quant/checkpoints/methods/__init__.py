@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from trt_quant.checkpoints.methods.auto_round import AutoRound
+from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.methods.base import Method
 from trt_quant.checkpoints.methods.compressed_tensors import CompressedTensors
 from trt_quant.checkpoints.methods.fp8 import Fp8
-from trt_quant.checkpoints.methods.gptq_awq import Awq, Gptq
+from trt_quant.checkpoints.methods.gptq_awq import AutoRound, Awq, Gptq
 from trt_quant.checkpoints.methods.modelopt import ModelOpt
 from trt_quant.checkpoints.methods.mxfp4 import Mxfp4
 from trt_quant.checkpoints.methods.own_layout import OwnLayout
 from trt_quant.checkpoints.methods.torchao import TorchAO, has_torchao_metadata
 from trt_quant.checkpoints.names import Names
-from trt_quant.checkpoints.settings import Settings
 from trt_quant.checkpoints.shards import Shards
 
 __all__ = ["Method", "choose_method"]

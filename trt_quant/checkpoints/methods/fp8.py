@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from trt_quant.checkpoints.layer import QuantizedLayer
-from trt_quant.checkpoints.methods.base import Method
-from trt_quant.checkpoints.settings import Settings
+from trt_quant.checkpoints.config import Settings
+from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.shards import FLOAT_TYPES
 from trt_quant.detection.experts.routed import is_experts, projections_of
 from trt_quant.detection.torchao.tensors import Recipe

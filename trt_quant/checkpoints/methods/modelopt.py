@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from trt_quant.checkpoints.layer import QuantizedLayer
-from trt_quant.checkpoints.methods.base import Method
-from trt_quant.checkpoints.settings import Settings
+from trt_quant.checkpoints.config import Settings
+from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.skeleton import as_linear
 from trt_quant.detection.torchao.tensors import Recipe
 from trt_quant.formats import (

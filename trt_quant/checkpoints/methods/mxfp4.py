@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from trt_quant.checkpoints.layer import QuantizedLayer
-from trt_quant.checkpoints.methods.base import Method
-from trt_quant.checkpoints.settings import Settings
+from trt_quant.checkpoints.config import Settings
+from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.detection.experts.packed import ExpertWeights, as_expert_weights
 from trt_quant.detection.experts.routed import is_experts, projections_of
 from trt_quant.detection.torchao.tensors import Recipe

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trt_quant.checkpoints.layer import QuantizedLayer
-from trt_quant.checkpoints.methods.base import Method
-from trt_quant.checkpoints.settings import Settings
+from trt_quant.checkpoints.config import Settings
+from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.skeleton import as_linear
 from trt_quant.common.text import first_line
 from trt_quant.detection.experts.packed import as_expert_weights

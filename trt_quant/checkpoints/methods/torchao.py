@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from trt_quant.checkpoints.config import Settings, parse_object
 from trt_quant.checkpoints.folder import DOWNLOAD_AGAIN
-from trt_quant.checkpoints.layer import QuantizedLayer
-from trt_quant.checkpoints.methods.base import Method
+from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.names import Names
-from trt_quant.checkpoints.settings import Settings, parse_object
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.common.text import first_line
 from trt_quant.detection.torchao.parts import TensorParts

@@ -1,4 +1,4 @@
-"""Finds the tokenizer that was saved beside a model's weights."""
+"""Finds the tokenizer or processor that was saved beside a model's weights."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from trt_quant.common.text import encoding_of, first_line
-from trt_quant.errors import TrtQuantWarning
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm", "*.tiktoken")
 _TEXT_FILES = ("[!.]*.json", "merges.txt", "vocab.txt", "*.jinja", "additional_chat_templates/*.jinja")
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def find_tokenizer(model: Any) -> Any:
@@ -72,3 +74,24 @@ def folder_of(name: str) -> Path | None:
     except ValueError:  # No Hub name either.
         return None
     return Path(config).parent if isinstance(config, str) else None
+
+
+def source_folder(model: Any) -> Path | None:
+    """Return the folder that a model of transformers was loaded from, if it is still there."""
+    return folder_of(str(getattr(model.config, "name_or_path", "")))
+
+
+def load_processor(model: Any, auto_class: str) -> Any:
+    import transformers
+
+    remedy = "Save the processor beside the weights, or pass a .safetensors file of the model's inputs."
+    folder = source_folder(model)
+    if folder is None or not any((folder / name).exists() for name in PROCESSOR_FILES):
+        where = str(folder or type(model).__name__)
+        raise TrtQuantError(f"it has no {PROCESSOR_FILES[0]}", where=where, remedy=remedy)
+    try:
+        loader = getattr(transformers, auto_class)
+        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # Each processor has its own errors.
+        cause = f"its processor can't be loaded ({first_line(error)})"
+        raise TrtQuantError(cause, where=str(folder), remedy=remedy) from error

@@ -1,19 +1,25 @@
-"""Reads images and audio from files."""
+"""Reads image and audio files, and batches them with the checkpoint's processor."""
 
 from __future__ import annotations
 
 import importlib.util
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from trt_quant.checkpoints.preprocessors import load_processor
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 
 _SHORTEST_SECONDS = 0.1
 _REMOVE = "Remove it, or save it again."
+
+
+_LONGEST_SECONDS = 30
 
 
 def read_image(file: Path, mode: str) -> Any:
@@ -61,3 +67,23 @@ def _require(*modules: str) -> None:
             raise TrtQuantError(
                 f"reading such files needs {name}", remedy="Run: pip install 'trt-quant[media]'"
             )
+
+
+def image_batches(model: Any, files: Sequence[Path], rows: int) -> Iterator[dict[str, Tensor]]:
+    processor = load_processor(model, "AutoImageProcessor")
+    mode = "L" if getattr(model.config, "num_channels", 3) == 1 else "RGB"
+    for start in range(0, len(files), rows):
+        images = [read_image(file, mode) for file in files[start : start + rows]]
+        try:
+            yield dict(processor(images=images, return_tensors="pt"))
+        except (ValueError, RuntimeError, TypeError) as error:
+            cause = f"the checkpoint's processor fails on it or on the next images ({first_line(error)})"
+            raise TrtQuantError(cause, where=str(files[start]), remedy="Pass images of one size.") from error
+
+
+def audio_batches(model: Any, files: Sequence[Path]) -> Iterator[dict[str, Tensor]]:
+    """Yield each file's first half minute as a batch of its own, so that nothing is padded to another."""
+    processor = load_processor(model, "AutoFeatureExtractor")
+    for file in files:
+        samples = read_audio(file, processor.sampling_rate, _LONGEST_SECONDS)
+        yield dict(processor(samples, sampling_rate=processor.sampling_rate, return_tensors="pt"))

@@ -1,4 +1,4 @@
-"""Chooses the inputs to compile a model for: those that the user described, or those its config implies."""
+"""The inputs to compile or verify a model with: described by the user, implied by its config, or random."""
 
 from __future__ import annotations
 
@@ -6,16 +6,42 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
-from trt_quant.checkpoints.diffusion_inputs import diffusion_inputs
+from trt_quant.data.diffusion_inputs import diffusion_inputs
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.ranges import Range
 from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_IMAGE_SIZE, DEFAULT_LENGTH, InputShape, Shapes
-from trt_quant.signature.signature import user_inputs
+from trt_quant.signature.signature import TensorSpec, user_inputs
+
+HOW_TO_WRITE = "Write it with safetensors.torch.save_file, with {}."
 
 _DESCRIBE = "Describe each input with --input NAME=SHAPE[:TYPE]."
+
+
+def random_tensor(name: str, spec: TensorSpec | Input, vocabulary: int, generator: torch.Generator) -> Tensor:
+    if "mask" in name:
+        return torch.ones(spec.opt_shape, dtype=spec.dtype)
+    if spec.dtype.is_floating_point:
+        return torch.randn(spec.opt_shape, generator=generator).to(spec.dtype)
+    above = vocabulary if name.endswith("input_ids") else 256 if spec.dtype == torch.uint8 else 2
+    return torch.randint(above, spec.opt_shape, generator=generator).to(spec.dtype)
+
+
+def read_tensors(file: str, wanted: str) -> dict[str, Tensor]:
+    from trt_quant.common.installed import require_packages
+
+    require_packages("safetensors")
+    import safetensors.torch
+
+    try:
+        return safetensors.torch.load_file(file)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise TrtQuantError(
+            f"it can't be read ({error})", where=file, remedy=HOW_TO_WRITE.format(wanted)
+        ) from error
 
 
 class Arguments(NamedTuple):

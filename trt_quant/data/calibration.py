@@ -1,4 +1,4 @@
-"""Turns the user's data into batches for a model: texts, files, or batches that need nothing done."""
+"""Turns the user's texts, files or batches into the batches that a model takes."""
 
 from __future__ import annotations
 
@@ -7,28 +7,34 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_quant.checkpoints import media
-from trt_quant.checkpoints.data_files import Folder, TensorFile, open_data
-from trt_quant.checkpoints.default_inputs import inputs_for, longest_sequence
-from trt_quant.checkpoints.tensors import HOW_TO_WRITE, random_tensor, read_tensors
-from trt_quant.checkpoints.text_batches import Fit, text_batches
-from trt_quant.checkpoints.text_files import read_texts, text_of
-from trt_quant.checkpoints.tokenizer import find_tokenizer
+from trt_quant.checkpoints.preprocessors import find_tokenizer
+from trt_quant.checkpoints.sources import is_causal_model
+from trt_quant.data import media
+from trt_quant.data.example_inputs import (
+    HOW_TO_WRITE,
+    inputs_for,
+    longest_sequence,
+    random_tensor,
+    read_tensors,
+)
+from trt_quant.data.files import Folder, TensorFile, open_data, read_texts, text_of
+from trt_quant.data.running import FloatProducts, blaming
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
-from trt_quant.quality.batches import Batch
-from trt_quant.quality.noise import Baseline
-from trt_quant.quality.running import FloatProducts, blaming
+from trt_quant.signature.ranges import Range
 from trt_quant.signature.shapes import Shapes
+
+_TOKENS_IN_A_BATCH = 512
+
 
 _KINDS = {"input_ids": "text", "pixel_values": "images", "input_features": "audio", "input_values": "audio"}
 _OPTIONAL = ("attention_mask", "token_type_ids", "pixel_mask")
 _DECODED_TOKENS = 32
-_RANDOM_BATCHES, _RANDOM_LENGTH = 8, 128
 _SENTENCES = (
     "The night train reached the coast an hour late, and the last bus had already gone.",
     "Why does ice float? Water expands as it freezes, so ice is lighter than the water around it.",
@@ -39,6 +45,58 @@ _SENTENCES = (
     "Parliament passed the law in 1911, after a long dispute over who should pay for the new schools.",
     "If a tank holds 240 litres and loses 15 each hour, it is empty after 16 hours.",
 )
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The sizes that a batch may have. `names` are the inputs that an engine takes, if it is for one."""
+
+    rows: Range = Range(1, 8, 8)  # noqa: RUF009
+    length: Range = Range(1, 512, 512)  # noqa: RUF009
+    names: tuple[str, ...] | None = None
+
+
+def text_batches(model: Any, tokenizer: Any, texts: Iterable[str], fit: Fit) -> Iterator[dict[str, Tensor]]:
+    """Yield a causal model's texts as one stream in windows, and any other's as one padded row each."""
+    longest = min(fit.length.max, longest_sequence(model) or fit.length.max)
+    accepted = inspect.signature(model.forward).parameters
+    if is_causal_model(model):
+        rows = min(max(_TOKENS_IN_A_BATCH // longest, fit.rows.min), fit.rows.max)
+        windows = (one for one in _windows(tokenizer, texts, longest) if len(one) >= fit.length.min)
+        for _, equal in itertools.groupby(windows, len):
+            for ids in map(torch.tensor, _in_groups(equal, rows)):
+                yield {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return
+    can_pad = tokenizer.pad_token is not None and "attention_mask" in (fit.names or accepted)
+    for group in _in_groups(texts, fit.rows.max if can_pad else 1):
+        encoded = tokenizer(group, truncation=True, max_length=longest, return_attention_mask=True)
+        if can_pad:
+            length = max(fit.length.min, *map(len, encoded["input_ids"]))
+            encoded = tokenizer.pad(encoded, padding="max_length", max_length=length)
+        batch = {name: torch.tensor(values) for name, values in encoded.items() if name in accepted}
+        if "token_type_ids" in (fit.names or ()):
+            batch.setdefault("token_type_ids", torch.zeros_like(batch["input_ids"]))
+        yield batch
+
+
+def _windows(tokenizer: Any, texts: Iterable[str], length: int) -> Iterator[list[int]]:
+    """Join the texts with line breaks, and cut their tokens so that nothing is padded."""
+    begins = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    start = [tokenizer.bos_token_id] if begins and length > 1 else []
+    step, pending = length - len(start), []
+    for index, text in enumerate(texts):
+        pending += tokenizer("\n" * bool(index) + text, add_special_tokens=False).input_ids
+        whole = len(pending) - len(pending) % step
+        yield from (start + pending[offset : offset + step] for offset in range(0, whole, step))
+        pending = pending[whole:]
+    if pending:
+        yield start + pending
+
+
+def _in_groups(items: Iterable[Any], count: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while group := list(itertools.islice(iterator, count)):
+        yield group
 
 
 def batches_for(model: Any, data: Any, tokenizer: Any, fit: Fit) -> Iterable[Any]:
@@ -88,26 +146,6 @@ def stand_in_batches(model: Any, tokenizer: Any, shapes: Shapes) -> Iterable[Any
     generator, vocabulary = torch.Generator().manual_seed(0), getattr(model.config, "vocab_size", 2)
     specs = inputs_for(model, shapes).kwarg_inputs or {}
     return [{name: random_tensor(name, spec, vocabulary, generator) for name, spec in specs.items()}]
-
-
-def random_tokens(model: Any) -> list[Batch]:
-    """Return batches of seeded random tokens; none if the model does not run on tokens alone.
-
-    A transformer's outliers lie in the same channels whatever the text, so these show which weights matter.
-    """
-    if getattr(model, "main_input_name", None) != "input_ids":
-        return []
-    names = ["input_ids", *{"decoder_input_ids"} & inspect.signature(model.forward).parameters.keys()]
-    generator = torch.Generator().manual_seed(0)
-    try:
-        length = min(_RANDOM_LENGTH, longest_sequence(model) or _RANDOM_LENGTH)
-        shape = _RANDOM_BATCHES, _RANDOM_LENGTH // length, length
-        tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)
-        batches = [Batch((), dict.fromkeys(names, ids)) for ids in tokens]
-        Baseline(model, batches[:1])
-    except (TrtQuantError, AttributeError, NotImplementedError):
-        return []
-    return batches
 
 
 def _is_text(item: Any) -> bool:

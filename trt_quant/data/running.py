@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from trt_quant.common.text import first_line
+from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight
-from trt_quant.quality.batches import Batch
 from trt_quant.signature.structure import flatten_with_paths
 
 _PRODUCTS = {
