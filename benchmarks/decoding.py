@@ -14,7 +14,7 @@ import typer
 import trt_quant
 from trt_quant.api.compiled import artifact_of
 from trt_quant.common.gpu import CPU
-from trt_quant.generation.caches import FixedCache, specs_of
+from trt_quant.generation.kv_cache import FixedCache, specs_of
 from trt_quant.runtime import engine as engines
 
 _TARGET = None if torch.cuda.is_available() else "sm89"

@@ -9,7 +9,6 @@ from tests.helpers.language_models import IDS, MASK, VOCABULARY, build, causal, 
 from tests.helpers.support import decibels, network_layers
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.api.compiled import artifact_of
-from trt_quant.generation import layouts
 from trt_quant.generation.verifying import random_step
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Block
@@ -72,7 +71,7 @@ def test_the_runtime_is_told_the_aliases_and_a_stock_module_returns_them():
 
 @pytest.mark.parametrize("architecture", ["llama", pytest.param("mistral", marks=pytest.mark.slow)])
 def test_long_prompts_of_unequal_lengths_go_in_chunks(architecture, monkeypatch):
-    monkeypatch.setattr(layouts, "PREFILL_CHUNK", 4)
+    monkeypatch.setattr("trt_quant.generation.compiling.PREFILL_CHUNK", 4)
     model, ids = causal(architecture, num_hidden_layers=1), torch.randint(1, VOCABULARY, (2, 22))
     mask = (torch.arange(22) >= torch.tensor([[0], [13]])).long()
     compiled = build(model)

@@ -11,7 +11,7 @@ from tests.helpers.language_models import IDS, causal
 from tests.helpers.support import decibels, mlp
 from trt_quant import TrtQuantError, quantize
 from trt_quant.quantization.legacy import quantize_linear_layers
-from trt_quant.serving.settings import RECIPES
+from trt_quant.serving.torchserve import RECIPES
 
 TORCHAO = {
     "int8-weight-only": ao.Int8WeightOnlyConfig(set_inductor_config=False),

@@ -9,9 +9,9 @@ from tests.helpers.compiled_models import ROWS, Segmented, int8_weights, relabel
 from tests.helpers.support import build, decibels, mlp
 from tests.runtime.test_inputs import ODD_LAYOUTS, WRONG_INPUTS
 from trt_quant import TrtQuantError
+from trt_quant.serving.handler import start
 from trt_quant.serving.service import Service
-from trt_quant.serving.settings import RESPONSE_LIMIT, HandlerSettings
-from trt_quant.serving.startup import start
+from trt_quant.serving.torchserve import RESPONSE_LIMIT, HandlerSettings
 from trt_quant.upstream import IS_RTX, torch_tensorrt
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ from tests.helpers.compiled_models import ROWS, edit_manifest, plain, segmented
 from tests.helpers.support import Function, build, mlp
 from tests.helpers.torchao_recipes import RECIPES, configured
 from trt_quant.serving.service import Service
-from trt_quant.serving.settings import RESPONSE_LIMIT
+from trt_quant.serving.torchserve import RESPONSE_LIMIT
 
 ROW = [0.5] * 32
 

@@ -14,7 +14,7 @@ from tests.helpers.compiled_models import plain
 from tests.helpers.support import decibels
 from tests.helpers.torchserve import ask
 from trt_quant import TrtQuantError
-from trt_quant.serving.settings import RECIPES, HandlerSettings
+from trt_quant.serving.torchserve import RECIPES, HandlerSettings
 
 
 @pytest.fixture

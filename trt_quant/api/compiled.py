@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from trt_quant.common.files import FilePath
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.calling import Caller, entry_point
+from trt_quant.generation.runner import Caller, entry_point
 from trt_quant.report import Report
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.runtime.engine import Engine
@@ -150,7 +150,7 @@ class CompiledModule(nn.Module):
             chat: Put each text into the tokenizer's chat template, as a user's message.
             options: Those of transformers' ``generate`` for sampling, beams and stopping.
         """
-        from trt_quant.generation.generating import generate
+        from trt_quant.generation.generate import generate
 
         caller = self._entry_point if isinstance(self._entry_point, Caller) else Caller(self._artifact)
         return generate(

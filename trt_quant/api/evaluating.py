@@ -20,7 +20,7 @@ from trt_quant.data.calibration import Fit, batches_for
 from trt_quant.data.running import blaming, float_type_of, run, score_of
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.calling import entry_point
+from trt_quant.generation.runner import entry_point
 from trt_quant.quality.measures import Measures
 from trt_quant.quantization.recipe import check_data, check_tokenizer
 from trt_quant.quantization.weights import undisturbed

@@ -27,9 +27,8 @@ from trt_quant.common.text import first_line
 from trt_quant.data.example_inputs import check_length, default_length
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
-from trt_quant.generation.joining import join
-from trt_quant.generation.media import pack_processor
-from trt_quant.generation.tokenizing import pack_tokenizer
+from trt_quant.generation.compiling import join
+from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
 from trt_quant.quantization.recipe import Recipe
 from trt_quant.quantization.state import attachments_of
 from trt_quant.runtime.artifact import Artifact, LanguageModel
@@ -38,8 +37,8 @@ from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_LENGTH
 from trt_quant.targets.toolchain import TargetSpec
 
 if TYPE_CHECKING:
-    from trt_quant.generation.inspecting import Findings
-    from trt_quant.generation.layouts import Layout
+    from trt_quant.generation.compiling import Layout
+    from trt_quant.generation.inspection import Findings
 
 
 def compile_language_model(
@@ -102,7 +101,7 @@ def compile_causal_model(
     with _inspecting():
         from transformers import PreTrainedTokenizerBase
 
-        from trt_quant.generation import inspecting
+        from trt_quant.generation import inspection
 
         model = unwrap(model) if isinstance(model, nn.Module) else model
         if not is_causal_model(model) and not is_encoder_decoder(model):
@@ -118,10 +117,10 @@ def compile_causal_model(
             raise TrtQuantError("an encoder-decoder has no growing cache", remedy="Leave growing_cache out.")
         length = _checked_length(model, length)
         # Before quantizing, which may take long.
-        findings = inspecting.inspect_model(model, length.max) if is_causal_model(model) else None
+        findings = inspection.inspect_model(model, length.max) if is_causal_model(model) else None
         tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
         description = LanguageModel(
-            inspecting.vocabulary_of(model),
+            inspection.vocabulary_of(model),
             findings is not None and findings.positions_skip_padding,
             json.loads(model.generation_config.to_json_string()),
         )
@@ -134,7 +133,7 @@ def compile_causal_model(
         if findings is not None and model.dtype != float_type:
             # The cache has the model's type.
             with _inspecting():
-                findings = inspecting.inspect_model(model, length.max)
+                findings = inspection.inspect_model(model, length.max)
         artifact = _compile_programs(
             model, findings, description, batch._replace(min=1), length, growing_cache, how
         )
@@ -151,9 +150,10 @@ def _compile_programs(
     how: dict[str, Any],
 ) -> Artifact:
     """Compile the step with a fixed cache, unless a growing one is asked for or the model needs that."""
-    from trt_quant.generation import layouts
+    from trt_quant.generation import compiling
+    from trt_quant.generation.steps import takes_images
 
-    if how.get("lora_rank") and (findings is None or layouts.takes_images(model)) and not growing:
+    if how.get("lora_rank") and (findings is None or takes_images(model)) and not growing:
         raise TrtQuantError(
             "lora_rank applies only to a model with one program", remedy="Merge the adapter into the weights."
         )
@@ -161,22 +161,22 @@ def _compile_programs(
         try:
             with _inspecting():
                 step, first, has_windows = (
-                    layouts.fixed_layouts(model, findings, batch, length)
+                    compiling.fixed_layouts(model, findings, batch, length)
                     if findings is not None
-                    else (*layouts.decoder_layouts(model, batch, length), False)
+                    else (*compiling.decoder_layouts(model, batch, length), False)
                 )
             image_token = model.config.image_token_id if first and findings else None
             fixed = dataclasses.replace(
                 description, has_fixed_cache=True, has_windows=has_windows, image_token=image_token
             )
             return _compile_together(step, first, how).replace(language_model=fixed)
-        except (layouts.NoFixedCache, TrtQuantError) as error:
+        except (compiling.NoFixedCache, TrtQuantError) as error:
             # The builder's and export's failures may be this form's. Any other would only come again.
             if findings is None or (isinstance(error, TrtQuantError) and error.__cause__ is None):
                 raise
             reason = first_line(error)
     assert findings is not None
-    artifact = _compile_together(layouts.growing_layout(model, findings, batch, length), None, how)
+    artifact = _compile_together(compiling.growing_layout(model, findings, batch, length), None, how)
     if not growing:
         message = f"{type(model).__name__} gets a growing cache, which is slower. With a fixed one: {reason}"
         warnings.warn(message, TrtQuantWarning, stacklevel=4)
@@ -218,7 +218,7 @@ def _checked_length(model: Any, length: Range | None) -> Range:
 
 def _processor_of(model: Any, given: Any) -> Any:
     """Return the processor for the model's audio or images; None if it takes neither, or has none."""
-    from trt_quant.generation.encoders import takes_images
+    from trt_quant.generation.steps import takes_images
 
     is_audio = model.main_input_name == "input_features"
     if given is not None:

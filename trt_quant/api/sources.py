@@ -14,7 +14,7 @@ from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.quiet import quiet
 from trt_quant.data.example_inputs import Arguments, inputs_for
-from trt_quant.generation.tokenizing import pack_tokenizer
+from trt_quant.generation.preprocessors import pack_tokenizer
 from trt_quant.quantization.recipe import Recipe
 from trt_quant.signature.shapes import Shapes
 

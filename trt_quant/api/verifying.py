@@ -19,7 +19,7 @@ from trt_quant.common.quiet import quiet
 from trt_quant.compiler.export.examples import as_arguments
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.calling import Caller
+from trt_quant.generation.runner import Caller
 from trt_quant.generation.verifying import program_arguments, repair_step
 from trt_quant.quantization.state import quantize_as
 from trt_quant.report.verification import Verification
@@ -107,9 +107,7 @@ def _fits(program: Program, device: torch.device) -> bool:
 
 def _as_program(model: Any, artifact: Artifact, name: str) -> nn.Module:
     """Wrap a language model as it was wrapped for compiling this program."""
-    from trt_quant.generation.encoders import Encoder, VisionTower
-    from trt_quant.generation.fixed_step import FixedStep
-    from trt_quant.generation.step import Step
+    from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower
 
     caller = Caller(artifact)
     kind, fits = (

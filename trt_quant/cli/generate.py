@@ -87,8 +87,8 @@ def generate(
             import torch
 
             from trt_quant.api.compiled import artifact_of
-            from trt_quant.generation.calling import Caller
-            from trt_quant.generation.generating import Request
+            from trt_quant.generation.generate import Request
+            from trt_quant.generation.runner import Caller
 
             caller = Caller(artifact_of(compiled))
             if bool(audio) != ("input_features" in caller.encoder_specs):

@@ -13,9 +13,10 @@ from trt_quant.cli import options
 from trt_quant.cli.output import keeping_stdout_clean, show
 from trt_quant.common.progress import Progress
 from trt_quant.errors import TrtQuantError
-from trt_quant.serving import torchserve, triton
+from trt_quant.serving import torchserve
 from trt_quant.serving.packaging import PackageOptions
-from trt_quant.serving.settings import RECIPES, RESPONSE_LIMIT, HandlerSettings
+from trt_quant.serving.torchserve import RECIPES, RESPONSE_LIMIT, HandlerSettings
+from trt_quant.serving.triton import repository
 
 
 class Server(enum.StrEnum):
@@ -85,7 +86,7 @@ def package(
             flag = "--" + given[0].replace("inputs", "input").replace("_", "-")
             raise TrtQuantError(f"{flag} applies to TorchServe only", remedy="Leave it out.")
         else:
-            result = triton.package(file, output, asked, simulate)
+            result = repository.package(file, output, asked, simulate)
     batching = (
         f"Requests are gathered into batches of up to {result.max_batch}."
         if result.unbatched_reason is None

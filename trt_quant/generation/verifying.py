@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from trt_quant.generation.caches import specs_of
-from trt_quant.generation.calling import Caller, Context
-from trt_quant.generation.past import Past
+from trt_quant.generation.kv_cache import Past, specs_of
+from trt_quant.generation.runner import Caller, Context
 from trt_quant.runtime.artifact import ENCODER, MAIN, Artifact
 
 _RANDOM_TOKENS = 16

@@ -12,7 +12,7 @@ from transformers import generation
 
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.prompts import decode_after
+from trt_quant.generation.prompting import decode_after
 
 # Enough of the text before a token for it to get its leading space. A character may take four tokens.
 _CONTEXT_SIZES = range(4, 8)

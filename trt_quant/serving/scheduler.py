@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation import sources
-from trt_quant.generation.caches import FixedCache
-from trt_quant.generation.calling import Caller, Context
+from trt_quant.generation import prompting
+from trt_quant.generation.kv_cache import FixedCache
+from trt_quant.generation.runner import Caller, Context
 from trt_quant.serving.batching import why_rows_interact
 from trt_quant.serving.sampling import Sampler, Sampling, TextStream
 
@@ -108,7 +108,7 @@ class Scheduler:
                 remedy="Use the model's own tokenizer.",
             )
         if caller.encoder_specs:
-            sources.text_inputs(caller, [prompt], 0)
+            prompting.text_inputs(caller, [prompt], 0)
         before = [] if caller.encoder_specs else prompt
         room = limit - max(len(before), 1)
         if max(asked.max_tokens or 0, 1) > room:
@@ -118,7 +118,7 @@ class Scheduler:
                 remedy="Shorten the prompt, or ask for fewer tokens.",
             )
         sampler = Sampler(
-            asked, caller.description.generation_config, before or [sources.start_token(caller)]
+            asked, caller.description.generation_config, before or [prompting.start_token(caller)]
         )
         return Job(
             prompt, sampler, TextStream(caller.tokenizer, before, asked.stop), asked.max_tokens or room, emit
@@ -191,8 +191,10 @@ class Scheduler:
             cache.clear()
             return cache.prefill(ids, torch.ones_like(ids))[0].unbind()
         if self._caller.encoder_specs:
-            context = self._caller.encode(sources.text_inputs(self._caller, [job.prompt], 0), self._simulate)
-            ids = sources.first_tokens(self._caller, context, self._simulate, {})
+            context = self._caller.encode(
+                prompting.text_inputs(self._caller, [job.prompt], 0), self._simulate
+            )
+            ids = prompting.first_tokens(self._caller, context, self._simulate, {})
         job.cache, logits = self._caller.start(ids, torch.ones_like(ids), self._simulate, context)
         return logits[0].unbind()
 

@@ -16,12 +16,10 @@ from starlette.responses import Response
 
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.calling import Caller
-from trt_quant.serving.embedding import Embedder
-from trt_quant.serving.openai.embeddings import Turns, embedding_routes
-from trt_quant.serving.openai.generating import generation_routes
-from trt_quant.serving.openai.guards import Guards, refusal
-from trt_quant.serving.openai.metrics import Counting, Metrics
+from trt_quant.generation.runner import Caller
+from trt_quant.serving.openai.completions import generation_routes
+from trt_quant.serving.openai.embeddings import Embedder, Turns, embedding_routes
+from trt_quant.serving.openai.middleware import Counting, Guards, Metrics, refusal
 from trt_quant.serving.scheduler import QueueFull, Scheduler
 from trt_quant.serving.warmup import get_ready
 

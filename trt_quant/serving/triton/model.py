@@ -18,10 +18,10 @@ from torch import Tensor
 import trt_quant
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation import prompts
-from trt_quant.generation.calling import Caller
+from trt_quant.generation import prompting
+from trt_quant.generation.runner import Caller
 from trt_quant.serving.service import Service
-from trt_quant.serving.triton.python_backend import FILE, GENERATION_INPUTS
+from trt_quant.serving.triton.repository import FILE, GENERATION_INPUTS
 from trt_quant.serving.triton.tensors import input_specs, named_outputs
 from trt_quant.serving.warmup import get_ready
 
@@ -131,7 +131,7 @@ class _Generating:
         text = triton.get_input_tensor_by_name(request, "text_input").as_numpy().item()
         if len(text) > _LONGEST_TEXT:
             raise TrtQuantError(f"the text has more than {_LONGEST_TEXT} bytes", remedy="Shorten it.")
-        tokens = prompts.encode(
+        tokens = prompting.encode(
             self._caller.tokenizer, text.decode(errors="surrogateescape"), bool(given.get("chat"))
         )
         held = None if given.get("stream") else list[str]()

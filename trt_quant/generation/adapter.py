@@ -1,4 +1,4 @@
-"""Wraps the engine as a model that transformers' ``generate`` can drive."""
+"""Adapts the engine and its KV cache to the interfaces that transformers' ``generate`` drives."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from trt_quant.generation.caches import Cache
-from trt_quant.generation.calling import Caller, Context
+from trt_quant.generation.kv_cache import Cache
+from trt_quant.generation.runner import Caller, Context
 
 
 class KeyValueCache(DynamicCache):

@@ -17,9 +17,8 @@ from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation import media, sources
-from trt_quant.generation import prompts as prompting
-from trt_quant.generation.calling import Caller, Context
+from trt_quant.generation import preprocessors, prompting
+from trt_quant.generation.runner import Caller, Context
 from trt_quant.runtime.artifact import ENCODER
 
 DEFAULT_NEW_TOKENS = 64
@@ -57,7 +56,7 @@ def generate(caller: Caller, prompts: Any, simulate: bool, chat: bool, options: 
             "`attention_mask`, `pixel_values` and `return_dict_in_generate` apply to token ids",
             remedy="Leave them out.",
         )
-    is_one = sources.is_one_sound(prompts)
+    is_one = prompting.is_one_sound(prompts)
     if not is_one and not (isinstance(prompts, list | tuple) and prompts):
         raise TrtQuantError(
             f"the sounds can't be read from {prompts!r:.60}", remedy="Pass files or waveforms."
@@ -77,12 +76,14 @@ class Request:
         self._device = torch.device("cpu") if simulate else caller.artifact.main.choose_gpu()
         require_packages("transformers")
         self._speech = {
-            name: options[name] for name in sources.SPEECH_OPTIONS if name in options and caller.encoder_specs
+            name: options[name]
+            for name in prompting.SPEECH_OPTIONS
+            if name in options and caller.encoder_specs
         }
         options = {name: value for name, value in options.items() if name not in self._speech}
         with _PREPARING, quiet():
-            from trt_quant.generation.decoder import Decoder
-            from trt_quant.generation.options import read_options
+            from trt_quant.generation.adapter import Decoder
+            from trt_quant.generation.sampling import read_options
 
             self._tokenizer = caller.tokenizer
             self._decoder = Decoder(self._caller, simulate, self._device)
@@ -123,9 +124,9 @@ class Request:
             batch = rows[start : start + size]
             if caller.encoder_specs:
                 inputs = (
-                    sources.sound_inputs(caller, batch)
+                    prompting.sound_inputs(caller, batch)
                     if takes_sound
-                    else sources.text_inputs(caller, batch, self.padding)
+                    else prompting.text_inputs(caller, batch, self.padding)
                 )
                 ids, mask, context = self._encoded(inputs)
             else:
@@ -152,7 +153,7 @@ class Request:
             return self.run(*self._encoded({"input_features": torch.as_tensor(prompts).to(spec.dtype)}))
         if caller.encoder_specs:
             return self.run(
-                *self._encoded(sources.text_inputs(caller, prompting.unpadded(prompts, mask), self.padding))
+                *self._encoded(prompting.text_inputs(caller, prompting.unpadded(prompts, mask), self.padding))
             )
         ids, mask = prompting.as_batch(prompts, mask, self.padding)
         return self.run(
@@ -162,7 +163,7 @@ class Request:
     def _encoded(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Context]:
         """Run the encoder. Return the decoder's first tokens and their mask, with the encoder's results."""
         context = self._caller.encode(inputs, self._simulate)
-        ids = sources.first_tokens(self._caller, context, self._simulate, self._speech)
+        ids = prompting.first_tokens(self._caller, context, self._simulate, self._speech)
         return ids, torch.ones_like(ids), context
 
     def _with_images(self, rows: list[Any], images: Sequence[Any]) -> tuple[list[Any], list[Tensor | None]]:
@@ -178,13 +179,13 @@ class Request:
                 remedy=f"Write {placeholder} where each image belongs.",
             )
         size = caller.artifact.programs[ENCODER].engines[-1].outputs[0].max_shape[0]
-        pixels = media.pixel_values(caller.artifact, images).split(counts)
+        pixels = preprocessors.pixel_values(caller.artifact, images).split(counts)
         widened = [[one for id in row for one in [id] * (size if id == token else 1)] for row in rows]
         return widened, [part if len(part) else None for part in pixels]
 
     def run(self, ids: Tensor, mask: Tensor, context: Context) -> Any:
         """Continue one batch of token ids, and return the result of transformers' ``generate``."""
-        from trt_quant.generation.decoder import KeyValueCache
+        from trt_quant.generation.adapter import KeyValueCache
 
         self._check_batch(ids)
         self._decoder.context = context

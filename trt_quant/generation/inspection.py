@@ -1,4 +1,4 @@
-"""Runs a model on a few tokens, to find the shapes of its key-value cache and how it counts positions."""
+"""Runs a model on a few tokens, to find the layout of its KV cache and check that our step reproduces it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from trt_quant.common.text import first_line
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.past import Past, count_positions
-from trt_quant.generation.step import Step, without_peft
+from trt_quant.generation.kv_cache import Past, count_positions
+from trt_quant.generation.steps import Step, without_peft
 from trt_quant.signature.inputs import Input
 
 _PLAIN_ENGINE = "For an engine without a cache, use trt_quant.compile, or --no-cache on the command line."

@@ -1,10 +1,11 @@
-"""Stores a model's processor for audio or images, and turns a caller's files and arrays into its inputs."""
+"""Stores a tokenizer and an audio or image processor in the compiled file, and rebuilds them from it."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,57 @@ from torch import Tensor
 from trt_quant.common.files import as_path
 from trt_quant.common.text import first_line
 from trt_quant.data.media import read_audio, read_image
-from trt_quant.errors import TrtQuantError
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.runtime.artifact import Artifact
 
+TOKENIZER = "tokenizer.json"
+_SETTINGS = "tokenizer_settings.json"
+_KEPT = (
+    *(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+)
+_TRIAL = " Two  ships sailed at 6:45, didn't they?\n\tÉ vero: 海 🚢"
+
 _PROCESSOR = "processor.json"
+
+
+def pack_tokenizer(tokenizer: Any) -> dict[str, bytes]:
+    if tokenizer is None:
+        return {}
+    if hasattr(tokenizer, "backend_tokenizer"):
+        settings = {name: getattr(tokenizer, name, None) for name in _KEPT}
+        packed = {
+            TOKENIZER: tokenizer.backend_tokenizer.to_str().encode(),
+            _SETTINGS: json.dumps(settings, default=str).encode(),
+        }
+        if _rebuild(packed)(_TRIAL).input_ids == tokenizer(_TRIAL).input_ids:
+            return packed
+    cause = f"a {type(tokenizer).__name__} needs Python code of its own, so it can't be saved"
+    warnings.warn(f"{cause}. The model will take token ids only.", TrtQuantWarning, stacklevel=2)
+    return {}
+
+
+def unpack_tokenizer(artifact: Artifact) -> Any:
+    if TOKENIZER not in artifact.attachments:
+        return None
+    try:
+        return _rebuild(artifact.attachments)
+    except Exception as error:  # The tokenizers library raises a bare Exception.
+        raise artifact.damaged(TOKENIZER) from error
+
+
+def _rebuild(attachments: Mapping[str, bytes]) -> Any:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer.from_buffer(attachments[TOKENIZER])
+    backend.no_padding()
+    backend.no_truncation()
+    settings = json.loads(attachments[_SETTINGS])
+    kept = {name: settings[name] for name in _KEPT if settings.get(name) is not None}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **kept)
 
 
 def pack_processor(processor: Any) -> dict[str, bytes]:

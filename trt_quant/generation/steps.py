@@ -1,4 +1,4 @@
-"""One step of a model whose key-value cache has a fixed size, and is updated in place.
+"""The modules that are exported: one decoding step with its KV cache as tensors, and the encoders before it.
 
 Each row's tokens fill its first slots, with no padding between them. The model's own code runs unchanged: it
 gets a cache and masks of ours, through transformers' interfaces for those.
@@ -8,18 +8,86 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache, masking_utils
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from trt_quant.generation.step import Step
+from trt_quant.detection.borrowing import unwrap
 from trt_quant.ir.kv_cache import CAUSAL_WITHIN, UPDATE_CACHE
+
+
+class Step(nn.Module):
+    """One step of a causal model, for both prefill and decode. `Past` describes the arguments.
+
+    It has the model's children as its own, so that reports and `verify` use the model's module paths.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        model = unwrap(model)
+        shared = ("training", "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(model)[name] for name in shared})
+        self._call_model = model.__call__
+        self._accepted = tuple(inspect.signature(without_peft(model).forward).parameters)
+        self.config = model.config
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        position_ids: Tensor,
+        logit_indices: Tensor,
+        past_mask: Tensor,
+        past_keys: list[Tensor],
+        past_values: list[Tensor],
+    ) -> dict[str, Any]:
+        # Export ties no sizes that merely broadcast.
+        for tensor in (attention_mask, position_ids, past_mask, *past_keys, *past_values):
+            torch._check(tensor.shape[0] == input_ids.shape[0])
+        for tensor in (attention_mask, position_ids):
+            torch._check(tensor.shape[1] == input_ids.shape[1])
+        for tensor in (*past_keys, *past_values):
+            torch._check(tensor.shape[2] == past_mask.shape[1])
+        cache = self.make_cache(past_keys, past_values)
+        optional = {"position_ids": position_ids, "logits_to_keep": logit_indices}
+        logits = self._call_model(
+            input_ids=input_ids,
+            attention_mask=torch.cat([past_mask, attention_mask], 1),
+            past_key_values=cache,
+            use_cache=True,
+            return_dict=True,
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        ).logits
+        return {
+            "logits": logits if "logits_to_keep" in self._accepted else logits[:, logit_indices],
+            "keys": [layer.keys for layer in cache.layers],
+            "values": [layer.values for layer in cache.layers],
+        }
+
+    def make_cache(self, keys: list[Tensor], values: list[Tensor]) -> Any:
+        """Wrap the tensors in a transformers cache that keeps every token.
+
+        A sliding window is applied by the model's own masks.
+        """
+        cache = DynamicCache()
+        for key, value in zip(keys, values, strict=True):
+            layer = cache.layer_class_to_replicate()
+            layer.lazy_initialization(key, value)
+            layer.keys, layer.values = key, value
+            cache.layers.append(layer)
+        return cache
+
+
+def without_peft(model: Any) -> Any:
+    """Return the model of transformers inside PEFT's wrapper, which hands its keyword arguments on."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 class FixedStep(Step):
@@ -155,3 +223,49 @@ def _masks_from(make: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         functions.update(originals)
+
+
+class Encoder(Step):
+    """An encoder, with the keys and values that each of the decoder's cross-attentions makes of its result.
+
+    It calls the whole model. The rest of the decoder leads to no output, so it is left out of the engine.
+    """
+
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        input_features: Tensor | None = None,
+    ) -> dict[str, Any]:
+        given = {"input_ids": input_ids, "attention_mask": attention_mask, "input_features": input_features}
+        inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+        first = next(iter(inputs.values()))
+        if attention_mask is not None:
+            torch._check(attention_mask.shape[0] == first.shape[0])
+            torch._check(attention_mask.shape[1] == first.shape[1])
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        start = first.new_zeros(first.shape[0], 1, dtype=torch.int64)
+        result = self._call_model(
+            **inputs, decoder_input_ids=start, past_key_values=cache, use_cache=True, return_dict=True
+        )
+        return {
+            "cross_keys": [layer.keys for layer in cache.cross_attention_cache.layers],
+            "cross_values": [layer.values for layer in cache.cross_attention_cache.layers],
+            "encoder_last_hidden_state": result.encoder_last_hidden_state,
+        }
+
+
+class VisionTower(Step):
+    """Turns one image into the embeddings that take the place of its tokens."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._features = lambda pixels: model.get_image_features(pixel_values=pixels, return_dict=True)
+
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        return {"image_embeddings": self._features(pixel_values).pooler_output[0]}
+
+
+def takes_images(model: nn.Module) -> bool:
+    """Whether it is of LLaVA's family: one tower, a fixed number of tokens an image, and plain positions."""
+    return getattr(getattr(model, "config", None), "model_type", None) == "llava"

@@ -1,4 +1,4 @@
-"""The routes for chat and completions."""
+"""``/v1/chat/completions`` and ``/v1/completions``."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from trt_quant.generation import prompts
-from trt_quant.serving.openai.guards import error_body, refusal
-from trt_quant.serving.openai.metrics import Metrics
+from trt_quant.generation import prompting
+from trt_quant.serving.openai.middleware import Metrics, error_body, refusal
 from trt_quant.serving.openai.schemas import ChatRequest, CompletionRequest, GenerationRequest, each_input
 from trt_quant.serving.scheduler import Piece, Scheduler
 
@@ -33,7 +32,7 @@ def generation_routes(scheduler: Scheduler, tokenizer: Any, name: str, metrics: 
     @router.post("/v1/chat/completions")
     async def chat(asked: ChatRequest, request: Request) -> Response:
         messages = [message.plain() for message in asked.messages]
-        tokens = await run_in_threadpool(prompts.encode_chat, tokenizer, messages)
+        tokens = await run_in_threadpool(prompting.encode_chat, tokenizer, messages)
         count = asked.max_completion_tokens or asked.max_tokens
         return await _Answer(scheduler, name, metrics, asked, [tokens], count).respond(request)
 
@@ -41,7 +40,7 @@ def generation_routes(scheduler: Scheduler, tokenizer: Any, name: str, metrics: 
     async def complete(asked: CompletionRequest, request: Request) -> Response:
         def encode() -> list[list[int]]:
             return [
-                prompts.encode(tokenizer, one, False) if isinstance(one, str) else one
+                prompting.encode(tokenizer, one, False) if isinstance(one, str) else one
                 for one in each_input(asked.prompt)
             ]
 

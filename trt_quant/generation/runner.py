@@ -1,4 +1,4 @@
-"""Calls the programs of a language model: to start a generation, or once and like the model itself."""
+"""Runs a language model's programs: the encoder or vision tower, prefill, and a plain forward call."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.gpu import CPU
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.caches import Cache, FixedCache, GrowingCache, specs_of
-from trt_quant.generation.past import count_positions
-from trt_quant.generation.tokenizing import unpack_tokenizer
+from trt_quant.generation.kv_cache import Cache, FixedCache, GrowingCache, count_positions, specs_of
+from trt_quant.generation.preprocessors import unpack_tokenizer
 from trt_quant.runtime.artifact import ENCODER, Artifact
 from trt_quant.runtime.program import Program
 from trt_quant.signature.signature import Signature, TensorSpec, check_indices

@@ -1,7 +1,8 @@
-"""Chooses the step for a model, and describes the inputs of its programs."""
+"""Compiles a language model: its decoding step with a KV cache, and its encoder or vision tower."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +12,12 @@ from transformers import DynamicCache, EncoderDecoderCache
 from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.encoders import Encoder, VisionTower, takes_images
-from trt_quant.generation.fixed_step import FixedStep
-from trt_quant.generation.inspecting import Findings, refusal, runnable, vocabulary_of
-from trt_quant.generation.past import Past
-from trt_quant.generation.step import Step
+from trt_quant.generation.inspection import Findings, refusal, runnable, vocabulary_of
+from trt_quant.generation.kv_cache import Past
+from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower, takes_images
+from trt_quant.report.kernels import Cost
+from trt_quant.report.layer import Omission
+from trt_quant.runtime.artifact import ENCODER, Artifact
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.ranges import Range
 
@@ -179,3 +181,55 @@ def _integers(*sizes: Range | int) -> Any:
 
 def _like(seen: Input, batch: Range, slots: Range | int) -> Any:
     return Input.of_ranges((batch, seen.max_shape[1], slots, seen.max_shape[3]), seen.dtype)
+
+
+def join(first: Artifact, step: Artifact) -> Artifact:
+    """Return the step's artifact with the first program in it. The report counts each of them once."""
+    for index, engine in enumerate(first.engines):
+        engine.name = f"{ENCODER}_{index}"
+    before, after = first.report, step.report
+    summed = (
+        "layers",
+        "embeddings",
+        "fallbacks",
+        "kernels",
+        "advice",
+        "engine_count",
+        "plan_bytes",
+        "weight_bytes",
+    )
+    changes: dict[str, Any] = {name: getattr(before, name) + getattr(after, name) for name in summed}
+    changes |= {name: _sum(getattr(before, name), getattr(after, name)) for name in ("cost", "fp16_cost")}
+    changes["seconds"] = {
+        name: before.seconds.get(name, 0) + after.seconds.get(name, 0)
+        for name in before.seconds | after.seconds
+    }
+    changes["unused_quantizers"] = [
+        name for name in after.unused_quantizers if name in before.unused_quantizers
+    ]
+    changes["left_out"] = _left_out(before.left_out, after.left_out)
+    return step.replace(
+        programs={**step.programs, ENCODER: first.main}, report=dataclasses.replace(after, **changes)
+    )
+
+
+def _left_out(first: list[Omission], second: list[Omission]) -> list[Omission]:
+    """A weight is unused only if neither program uses it."""
+
+    def is_real(one: Omission, others: list[Omission]) -> bool:
+        unused = (other.name for other in others if other.kind == "unused_weights")
+        return one.kind != "unused_weights" or any(f"{one.name}.".startswith(f"{name}.") for name in unused)
+
+    real = [one for own, others in ((first, second), (second, first)) for one in own if is_real(one, others)]
+    return list({(one.name, one.kind): one for one in real}.values())
+
+
+def _sum(first: Cost | None, second: Cost | None) -> Cost | None:
+    if first is None or second is None:
+        return None
+    scratch = None if first.scratch_bytes is None else first.scratch_bytes + (second.scratch_bytes or 0)
+    totals: Any = {
+        name: getattr(first, name) + getattr(second, name)
+        for name in ("launches", "bytes_moved", "estimated_ms")
+    }
+    return dataclasses.replace(second, **totals, scratch_bytes=scratch)
