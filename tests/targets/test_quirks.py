@@ -10,7 +10,7 @@ from torch import nn
 from tests.helpers.support import Function, build, mlp, modelopt_config, with_modelopt
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError
-from trt_quant.compiler import stages
+from trt_quant.compiler import pipeline
 from trt_quant.formats import INT8, Format, PackedWeight, attach_weight
 from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import QUIRKS, SECOND_HAND, Affected, Quirk, quirks_of
@@ -148,8 +148,8 @@ def test_the_builder_needs_the_workaround(quirk, monkeypatch):
         pytest.skip("this builder is not known to have the quirk")
     has_symptom, make = CASES[quirk]
     model, x = make()
-    monkeypatch.setattr(stages, "SAFER_FORMS", ())
-    monkeypatch.setattr(stages, "find_culprit", lambda *_: None)
+    monkeypatch.setattr(pipeline, "SAFER_FORMS", ())
+    monkeypatch.setattr(pipeline, "find_culprit", lambda *_: None)
 
     def report():
         try:

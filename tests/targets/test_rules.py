@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.helpers.lowering import Converted, export_of
 from tests.helpers.support import Function, mlp, with_modelopt
-from trt_quant.compiler.conformity import describe_violations
+from trt_quant.compiler.building import describe_violations
 from trt_quant.formats import FP8, Format, InputQuantizer
 from trt_quant.simulator.network import TensorType
 from trt_quant.targets.rules import RULES, find_violations

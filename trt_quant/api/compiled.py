@@ -21,7 +21,7 @@ from trt_quant.saving.lora import slots_of, with_adapter
 from trt_quant.saving.reading import read_artifact
 from trt_quant.saving.values import torch_constant
 from trt_quant.saving.writing import save
-from trt_quant.signature.likeness import LIKENESS, Likeness
+from trt_quant.signature.metadata import LIKENESS, Likeness
 from trt_quant.signature.signature import TensorSpec
 
 

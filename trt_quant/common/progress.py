@@ -1,12 +1,15 @@
-"""Shows what a long job is doing, on a terminal only."""
+"""Shows what a long job is doing."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+_WIDTH = 20
 
 
 class Progress:
@@ -47,3 +50,11 @@ def _display() -> Any:
     return progress.Progress(
         *columns, progress.TimeElapsedColumn(), console=Console(stderr=True), transient=True
     )
+
+
+def track(progress: Progress, items: Sequence[_Item], noun: str) -> Iterator[_Item]:
+    """Yield the items, and show a bar with the number of the current one."""
+    for done, item in enumerate(items):
+        filled = _WIDTH * done // len(items)
+        progress.detail(f"[{'#' * filled:-<{_WIDTH}}] {noun} {done + 1} of {len(items)}")
+        yield item

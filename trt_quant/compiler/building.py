@@ -1,10 +1,10 @@
-"""Turns a partitioned graph into a `Block`: an engine for each TensorRT stage, and calls for the rest."""
+"""Builds an engine for each TensorRT stage of a partitioned graph, and keeps the other calls for PyTorch."""
 
 from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,23 +15,24 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.gpu import offloaded, tensors_of
 from trt_quant.common.progress import Progress
-from trt_quant.compiler.conformity import describe_violations
 from trt_quant.compiler.converting import convert_stage
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.partition import Stage
-from trt_quant.compiler.profiles import aliases_of, ranges_of_profiles
 from trt_quant.errors import TrtQuantWarning
 from trt_quant.ir.graph import Graph, fake_of, module_name
 from trt_quant.ir.kv_cache import UPDATE_CACHE
 from trt_quant.runtime.engine import RUNTIME_SETTINGS, Engine
 from trt_quant.runtime.program import Block, Reference, TorchCall
 from trt_quant.signature.signature import TensorSpec
+from trt_quant.simulator import Network
 from trt_quant.simulator.capture import capture
 from trt_quant.targets.rules import Rule, find_violations
 from trt_quant.targets.toolchain import Toolchain
 from trt_quant.upstream.building import BuildError, NetworkBuilder
 from trt_quant.upstream.kernel_list import KernelList, read_inspector
+
+_NAMES_SHOWN = 3
 
 
 class StageFailure(Exception):
@@ -220,3 +221,36 @@ def _block(
     inputs = tuple(names[node] for node in graph.find_nodes(op="placeholder"))
     outputs = map_arg(graph.output_node().args[0], lambda node: Reference(names[node]))
     return Block(inputs, tuple(steps), tuple(outputs), constants)
+
+
+def ranges_of_profiles(graph: Graph, ranges: SymbolRanges) -> list[SymbolRanges]:
+    """Return the ranges of each profile. The first is the widest, and the report describes the last."""
+    tokens: Any = next((fake_of(node.args[1]).shape[2] for node in graph.calls(UPDATE_CACHE)), 1)
+    if isinstance(tokens, int):
+        return [ranges]
+    # With one token, there is one to compute logits for.
+    wanted = [
+        fake_of(node).shape[0]
+        for node in graph.fx.find_nodes(op="placeholder")
+        if node.name == "logit_indices"
+    ]
+    return [ranges.tuned_for_most(tokens), ranges.fixed_at_one([tokens, *wanted])]
+
+
+def aliases_of(network: Network) -> Mapping[str, str]:
+    """Return, for each output that a plan writes into one of its inputs, that input."""
+    updates = (layer for layer in network.layers if layer.kind == "kv_cache_update")
+    return {layer.outputs[0]: str(layer.inputs[0]) for layer in updates}
+
+
+def describe_violations(violations: Iterable[tuple[Rule, str]]) -> str:
+    """Return a sentence for each rule that is broken, with the modules that break it."""
+    modules: dict[Rule, dict[str, None]] = {}
+    for rule, module in violations:
+        modules.setdefault(rule, {})[module] = None
+    sentences = []
+    for rule, found in modules.items():
+        more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
+        names = ", ".join(list(found)[:_NAMES_SHOWN])
+        sentences.append(f"{names}{more}: NVIDIA documents that {rule.statement}. {rule.remedy}")
+    return " ".join(sentences)

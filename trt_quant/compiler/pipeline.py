@@ -1,28 +1,51 @@
-"""The pipeline, from top to bottom. Importing this module loads TensorRT."""
+"""The pipeline: export, lower, partition, build and report. Importing this module loads TensorRT."""
 
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from trt_quant.common.progress import Progress
-from trt_quant.compiler.cache.disk import compile_cached
+from trt_quant.compiler.batch_independence import where_rows_mix
+from trt_quant.compiler.blame import find_culprit
+from trt_quant.compiler.building import StageFailure, build_block
+from trt_quant.compiler.cache import compile_cached
+from trt_quant.compiler.converting import ConversionError
+from trt_quant.compiler.diagnostics import modes, reporting
+from trt_quant.compiler.diagnostics.advice import advise
+from trt_quant.compiler.diagnostics.context import Scene
+from trt_quant.compiler.diagnostics.launches import Launches
 from trt_quant.compiler.diagnostics.omissions import find_omissions, warn_of
 from trt_quant.compiler.export.examples import Examples
-from trt_quant.compiler.export.exporting import export
+from trt_quant.compiler.export.exporting import Exported, export
 from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.options import Options
-from trt_quant.compiler.stages import compile_exported
+from trt_quant.compiler.partition import Partition, partition
+from trt_quant.compiler.passes.order import lower, lower_in_fp16
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.detection.source import Source
-from trt_quant.ir.graph import clean_path
-from trt_quant.runtime.artifact import Artifact
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.ir.graph import Graph, clean_path, module_name, module_path
+from trt_quant.report.kernels import Cost
+from trt_quant.report.reasons import Reason
+from trt_quant.report.report import Report
+from trt_quant.runtime.artifact import MAIN, Artifact
+from trt_quant.runtime.program import Block, Program
 from trt_quant.saving.lora import with_adapter, with_slots
-from trt_quant.signature.likeness import LIKENESS, Likeness
+from trt_quant.signature.metadata import LIKENESS, Likeness
+from trt_quant.targets.toolchain import Toolchain
+
+SAFER_FORMS: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("no layers merged", {}),
+    ("attention as plain matmuls", {"decompose_attention": True}),
+)
+"""What to try if the builder fails, in order, each with its changes to Torch-TensorRT's settings."""
 
 
 def run_pipeline(
@@ -62,3 +85,114 @@ def unused_quantizers(model: object, sources: Sequence[Source], program: Exporte
     ran = {clean_path(path) for stack in stacks for path, _ in stack.values()}
     enabled = (clean_path(path) for source in sources for path in source.enabled_quantizers(model))
     return [path for path in enabled if path not in ran]
+
+
+class _Build(NamedTuple):
+    graph: Graph
+    toolchain: Toolchain
+    partition: Partition
+    body: Block
+    launches: Launches
+
+
+def compile_exported(exported: Exported, options: Options, progress: Progress) -> Artifact:
+    """Compile an exported model. The report's `sources` and `unused_quantizers` are left for the caller."""
+    graph, toolchain, split, body, launches = _build_in_any_form(exported, options, progress)
+    decisions = modes.final_decisions(graph, split, exported.ranges, toolchain, launches)
+    scene = Scene(
+        graph, split, exported.ranges, toolchain, decisions, launches, [e.plan for e in body.engines]
+    )
+    advice = advise(scene)
+    fp16_cost = _fp16_cost(exported, options, toolchain, progress) if options.compare_fp16 else None
+    reporting.check(scene, advice, fp16_cost, require_native=options.require_native)
+    layers = [
+        reporting.as_row(one, launches.precision_of(node)) for node in decisions for one in decisions[node]
+    ]
+    report = Report(
+        sources=[],
+        tensorrt=toolchain.name,
+        targets=toolchain.targets,
+        layers=[layer for layer in layers if layer.kind != "embedding"],
+        embeddings=[layer for layer in layers if layer.kind == "embedding"],
+        fallbacks=reporting.collect_fallbacks(split),
+        unused_quantizers=[],
+        engine_count=len(body.engines),
+        plan_bytes=sum(len(engine.plan) for engine in body.engines),
+        weight_bytes=reporting.weight_bytes(graph),
+        seconds=progress.seconds,
+        advice=advice,
+        kernels=launches.rows(),
+        cost=launches.cost,
+        fp16_cost=fp16_cost,
+    )
+    signature = dataclasses.replace(exported.signature, rows_mix_at=where_rows_mix(graph))
+    return Artifact({MAIN: Program(signature, body)}, report)
+
+
+def _build_in_any_form(exported: Exported, options: Options, progress: Progress) -> _Build:
+    """Build the tuned graph or, if the builder fails, ever plainer ones.
+
+    If all fail, name the call at fault.
+    """
+    failures: list[tuple[Graph, StageFailure]] = []
+    for form, changes in ((None, {}), *SAFER_FORMS):
+        settings = dataclasses.replace(options, upstream=dataclasses.replace(options.upstream, **changes))
+        with progress.stage("lower"):
+            graph, toolchain = lower(exported, settings, tuned=form is None)
+        if any(len(graph.fx.nodes) == len(failed.fx.nodes) for failed, _ in failures):
+            continue  # This form changes nothing in this model.
+        try:
+            built = _build(graph, exported, toolchain, settings, progress)
+        except StageFailure as error:
+            failures.append((graph, error))
+            continue
+        if form is not None:
+            message = f"{toolchain.name} failed on the fastest form of the model, so it is built with {form}."
+            warnings.warn(message, TrtQuantWarning, stacklevel=2)
+        return built
+    graph, failure = failures[0]
+    with progress.stage("find the fault"):
+        culprit = find_culprit(graph, failure.stage, exported, toolchain, options.upstream)
+    module = module_path(culprit) if culprit else ""
+    keep_out = f"torch_executed_modules=[{module!r}]" if module else "torch_executed_ops"
+    raise TrtQuantError(
+        f"{toolchain.name} could not build the engine for {', '.join(toolchain.targets)}"
+        + (f", from {culprit.target} on" if culprit else "")
+        + f". {failure}",
+        where=module_name(culprit) if culprit else None,
+        remedy=f"Leave that part to PyTorch, with {keep_out}.",
+    ) from failure
+
+
+def _build(
+    graph: Graph, exported: Exported, toolchain: Toolchain, options: Options, progress: Progress
+) -> _Build:
+    refused: dict[fx.Node, Reason] = {}
+    while True:
+        with progress.stage("lower"):
+            split = partition(graph, exported.ranges, options, refused)
+        try:
+            body, kernels = build_block(graph, split.stages, exported, toolchain, options.upstream, progress)
+        except ConversionError as error:
+            refused[error.node] = error.reason
+            continue
+        stages = [stage for stage in split.stages if stage.in_engine]
+        return _Build(
+            graph, toolchain, split, body, Launches(stages, kernels, body.engines, exported.ranges, toolchain)
+        )
+
+
+def _fp16_cost(exported: Exported, options: Options, toolchain: Toolchain, progress: Progress) -> Cost | None:
+    """Build the model with no quantization, for its cost alone. A failure costs only the comparison."""
+    own = Progress()
+    try:
+        with own.stage("lower"):
+            graph = lower_in_fp16(exported, options, toolchain)
+        return _build(graph, exported, toolchain, options, own).launches.cost
+    except (StageFailure, TrtQuantError) as error:
+        warnings.warn(
+            f"the FP16 engine to compare with could not be built: {error}", TrtQuantWarning, stacklevel=2
+        )
+        return None
+    finally:
+        progress.seconds["compare"] = sum(own.seconds.values())

@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trt_quant.common.progress import Progress
-from trt_quant.common.tracking import track
+from trt_quant.common.progress import Progress, track
 from trt_quant.data.batches import Batch
 from trt_quant.data.example_inputs import longest_sequence
 from trt_quant.data.running import blaming, device_of, run

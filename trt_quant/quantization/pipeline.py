@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import nn
 
-from trt_quant.common.progress import Progress
-from trt_quant.common.tracking import track
+from trt_quant.common.progress import Progress, track
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import MissingFormatError, TrtQuantError, TrtQuantWarning

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input
-from trt_quant.signature.likeness import Likeness
+from trt_quant.signature.metadata import Likeness
 from trt_quant.signature.ranges import Range
 
 Call = dict[str, Any]

@@ -2,19 +2,254 @@
 
 from __future__ import annotations
 
-from trt_quant.compiler.diagnostics import layers, pairs, plans
-from trt_quant.compiler.diagnostics.scene import Scene
+import dataclasses
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from trt_quant.common.text import format_bytes
+from trt_quant.compiler.diagnostics import reporting
+from trt_quant.compiler.diagnostics.context import Scene
+from trt_quant.compiler.diagnostics.modes import unfit_attention
+from trt_quant.ir import dataflow
+from trt_quant.ir.graph import fake_of, module_path
+from trt_quant.ir.marks import Decision, marks
+from trt_quant.ir.operators import MOVES, operator_of
+from trt_quant.ir.quantizer import Quantizer, quantizers
 from trt_quant.report import Advice
+from trt_quant.report.reasons import Cause
+from trt_quant.targets import limits
+from trt_quant.targets.quirks import Quirk
+from trt_quant.targets.toolchain import Toolchain
+
+_TO_16_BITS = "Convert the model to FP16 or BF16 before quantizing it."
+_FLOAT_ATTENTION = "Leave its query, key and value in FP16 or BF16."
+_SYMMETRIC = (
+    "Give both operands one symmetric 8-bit format, per tensor for the input and per output channel for the "
+    "weight, or quantize only the weight."
+)
+_NARROW = (Cause.NARROW_MATMUL, Cause.NARROW_CONVOLUTION, Cause.GROUPED_CONVOLUTION, Cause.LARGE_WINDOW)
+_REMEDIES = {  # The kind of advice and the change, for each reason to be emulated.
+    Cause.OLD_BUILDER: ("emulated", "Build with that version, or use FP8 on sm89 or later."),
+    Cause.OLD_GPU: ("emulated", "Target that architecture, or use a format that this one has."),
+    Cause.SEPARATE_DEQUANTIZE: ("separate_dequantize", ""),
+    Cause.FLOAT_SOFTMAX: (
+        "unfused_attention",
+        "Pass quantize_attention=True, or leave its query, key and value in float.",
+    ),
+    Cause.FP32_ATTENTION: ("unfused_attention", _TO_16_BITS),
+    **dict.fromkeys(
+        (Cause.HEAD_SIZE, Cause.LONG_SEQUENCE, Cause.SHORT_SEQUENCE), ("unfused_attention", _FLOAT_ATTENTION)
+    ),
+    **dict.fromkeys(_NARROW, ("narrow_layer", "Leave it in float.")),
+}
+
+_KERNEL = b"__global__"
+_TOLERANCE = 1.25
+# Below this many rows the builder stores a matmul's bias, and a norm's weights after it, once for each row.
+_SPREAD_ROWS, _SPREAD_COPIES = 512, 3
+
+
+def graph_breaks(scene: Scene) -> Iterator[Advice]:
+    for node, reason in sorted(scene.partition.reasons.items()):
+        if node.target is operator.getitem or hasattr(fake_of(node), "node"):
+            continue
+        if reason.cause in (Cause.EXCLUDED_OPERATOR, Cause.EXCLUDED_MODULE, Cause.SMALL_BLOCK):
+            change = "Change that setting, unless it works around a fault."
+        else:
+            change = "Write this step with other operators, or move it out of the compiled model."
+        problem = f"PyTorch runs {node.target}, and nothing fuses across it: {reason}."
+        yield from scene.advice(node, "graph_break", problem, change)
+
+
+def emulated_layers(scene: Scene) -> Iterator[Advice]:
+    for node, (layer, *_) in scene.decisions.items():
+        if layer.mode == "emulated" and layer.reason is not None:
+            kind, change = _REMEDIES.get(layer.reason.cause, ("emulated", _SYMMETRIC))
+            if layer.reason.cause is Cause.SEPARATE_DEQUANTIZE:
+                change = _instead_of_separate_dequantize(layer, scene.toolchain)
+            yield from scene.advice(node, kind, f"It computes in float: {layer.reason}.", change)
+
+
+def _instead_of_separate_dequantize(layer: Decision, toolchain: Toolchain) -> str:
+    if layer.kind == "convolution":
+        return "Quantize its input too, to FP8 or INT8, or leave it in float."
+    if layer.input and layer.input.format and layer.weight.name.startswith("mx"):
+        return f"Use {'FP8' if layer.weight.name == 'mxfp8' else 'NVFP4'}."
+    change = "Use INT4 weights, or INT8 with a scale for each channel"
+    is_lone_fp8 = layer.weight.name == "fp8" and layer.weight.format and not layer.weight.format.is_blocked
+    return change + (
+        ", or TensorRT-RTX 1.7." if is_lone_fp8 and Quirk.FOLDED_FP8 in toolchain.quirks else "."
+    )
+
+
+def lone_operands(scene: Scene) -> Iterator[Advice]:
+    for node, layer in scene.in_mode("float"):
+        if layer.reason:
+            problem = (
+                "Only some of its operands are quantized, so it pays for rounding and computes in float."
+            )
+            yield from scene.advice(node, "one_operand", problem, "Quantize all its operands, or none.")
+    for node, layer in scene.in_mode("weight_only"):
+        # A matmul of few rows waits for its weight, so there the smaller weight is the whole gain.
+        is_short = layer.kind != "convolution" and rows_of(scene, node) < limits.COMPUTE_BOUND_ROWS
+        if scene.flow.layers or not is_short:
+            problem = "Only its weight is quantized, which saves bytes but no arithmetic."
+            change = "For speed, quantize its input and its weight to the same format: INT8, FP8 or NVFP4."
+            yield from scene.advice(node, "one_operand", problem, change)
+
+
+def rows_of(scene: Scene, node: fx.Node) -> int:
+    """Return how many times a matmul uses each value of its weight."""
+    weights = (fake_of(argument) for argument in node.all_input_nodes if argument not in scene.flow.depths)
+    size = max((weight.numel() for weight in weights if isinstance(weight, torch.Tensor)), default=0)
+    return scene.multiply_adds(node) // size if size else 0
+
+
+def unfused_attention(scene: Scene) -> Iterator[Advice]:
+    for node, layer in scene.in_mode("native"):
+        if layer.kind == "attention" and len(scene.launches.computing(node)) > 1:
+            problem = f"{scene.toolchain.name} runs it as separate matmuls, and writes its scores to memory."
+            yield from scene.advice(node, "unfused_attention", problem, _FLOAT_ATTENTION)
+    for softmax in (node for node in scene.flow.depths if operator_of(node) == "softmax"):
+        first = scene.nearest_layer(softmax)
+        after = dataflow.consumers(
+            softmax, lambda user: scene.is_quantizer(user) or operator_of(user) == "where"
+        )
+        second = next((user for _, user in after if user in scene.layers), None)
+        if first is None or second is None or any(scene.layers[n].weight_bytes for n in (first, second)):
+            continue
+        modes = [scene.layers[node].mode for node in (first, second)]
+        if modes == ["native", "native"] and fake_of(first.args[1]).dim() > 1:
+            keys = fake_of(first.args[1]).shape[-2:][::-1]
+            if reason := unfit_attention(first, scene.layers[first].weight.name, keys, scene.ranges):
+                kind, change = _REMEDIES[reason.cause]
+                yield from scene.advice(first, kind, f"{reason}.", change, [first, second])
+        elif modes.count("native") == 1:
+            problem = (
+                "Only one of the attention's two matmuls is quantized, so they can't fuse into one kernel."
+            )
+            change = "Quantize the query, key, value and softmax, or none of them."
+            yield from scene.advice(first, "unfused_attention", problem, change, [first, second])
+
+
+def fp32_remainder(scene: Scene) -> Iterator[Advice]:
+    if not (scene.flow.layers or scene.has_packed_weights):
+        return
+    for node, layer in scene.in_mode("float", "weight_only", "emulated"):
+        # The type in the user's model counts, since lowering upcasts some 16-bit layers.
+        if node not in scene.flow.layers and layer.weight.dtype == torch.float32:
+            yield from scene.advice(node, "fp32_remainder", "It computes in FP32.", _TO_16_BITS)
+    # A 16-bit model that upcasts a norm or a softmax does so on purpose.
+    types = {getattr(fake_of(node), "dtype", None) for node in scene.flow.depths}
+    if types.isdisjoint((torch.float16, torch.bfloat16)):
+        for node in scene.flow.depths:
+            if operator_of(node).endswith(("layer_norm", "group_norm", "rms_norm", "softmax")):
+                problem = "A norm or softmax reads and writes FP32 between the quantized layers."
+                yield from scene.advice(node, "fp32_remainder", problem, _TO_16_BITS)
+
+
+def float_skips(scene: Scene) -> Iterator[Advice]:
+    for residual in scene.flow.residuals():
+        if not scene.is_quantizer(_origin(residual.skip, through_selections=True)):
+            yield from scene.advice(
+                residual.add,
+                "float_skip",
+                "The skip input of its residual add is float, so that value is stored both in float and "
+                "quantized.",
+                "Quantize the skip input, as TensorRTQuantizer does.",
+                [residual.layer],
+            )
+
+
+def unfused_pairs(scene: Scene) -> Iterator[Advice]:
+    skips = {residual.skip for residual in scene.flow.residuals()}
+    found = [quantizer for quantizer in quantizers(scene.graph) if quantizer.node in scene.flow.depths]
+    used = [quantizer for quantizer in found if _is_used(scene, quantizer.node, skips)]
+    for quantizer in found:
+        # Lowering gives each layer its own copy of a quantizer, and the copies share one quantize.
+        if quantizer in used or any(_is_copy(quantizer, other) for other in used):
+            continue
+        layer = scene.nearest_layer(quantizer.node)
+        problem = "A Q/DQ pair here feeds no convolution, matmul or skip input, so it only adds work."
+        change = "Remove it. Quantize a layer's inputs, and leave its result alone."
+        named = quantizer.node if module_path(quantizer.node) or layer is None else layer
+        for advice in scene.advice(named, "unfused_qdq", problem, change, [layer]):
+            yield dataclasses.replace(advice, estimated_ms=scene.estimate_ms(quantizer.node))
+
+
+def _is_used(scene: Scene, node: fx.Node, skips: set[fx.Node]) -> bool:
+    """Whether a quantized layer or a quantized add reads the quantizer's result.
+
+    A layer that gains nothing from it has advice of its own.
+    """
+    if marks(node).emulated or node in scene.partition.reasons:
+        return True
+    for operand, user in dataflow.consumers(node, dataflow.selects_values):
+        if user in scene.layers or (operand in skips and operator_of(user) == "add"):
+            return True
+        # TensorRT drops a dequantize that meets a quantize, across what commutes with both.
+        if scene.is_quantizer(user) and _origin(operand) is not node:
+            return True
+        has_kernel = dataflow.averages_values(user) or operator_of(user) == "add"
+        if has_kernel and _is_between_pairs(scene, user):
+            return True
+    return False
+
+
+def _is_between_pairs(scene: Scene, node: fx.Node) -> bool:
+    after = dataflow.consumers(node, lambda user: operator_of(user) == "relu")
+    before = [_origin(operand, through_selections=True) for operand in scene.flow.activations(node)]
+    return all(map(scene.is_quantizer, before)) and any(scene.is_quantizer(user) for _, user in after)
+
+
+def _is_copy(first: Quantizer, second: Quantizer) -> bool:
+    return _origin(first.input) is _origin(second.input) and first.rounds_like(second)
+
+
+def _origin(node: fx.Node, *, through_selections: bool = False) -> fx.Node:
+    while operator_of(node) in MOVES or (through_selections and dataflow.selects_values(node)):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def wide_weights(scene: Scene) -> Iterator[Advice]:
+    if not scene.has_packed_weights:
+        return
+    size, weights = sum(map(len, scene.plans)), reporting.weight_bytes(scene.graph)
+    kernels = sum(plan.count(_KERNEL) + 1 for plan in scene.plans)
+    if not scene.toolchain.rtx:
+        # Its plans hold compiled kernels, which are taken to be no larger than their source.
+        kernels = scene.launches.cost.launches if scene.launches.cost else len(scene.graph.fx.nodes)
+    explained = weights + kernels * limits.KERNEL_SOURCE_BYTES + _spread_constants(scene)
+    if size > explained + weights * (_TOLERANCE - 1):
+        packed = [node for node, layer in scene.layers.items() if layer.weight_bytes and layer.weight.format]
+        yield Advice(
+            "",
+            "wide_weights",
+            sum(map(scene.multiply_adds, packed)) / max(sum(map(scene.multiply_adds, scene.layers)), 1),
+            f"Some weights are stored wide: the plan takes {format_bytes(size)}, where the packed weights "
+            f"and the kernels explain {format_bytes(explained)}.",
+            "Try INT8 weights with a scale for each channel, or a newer TensorRT.",
+        )
+
+
+def _spread_constants(scene: Scene) -> int:
+    results = (fake_of(node) for node in scene.layers if 0 < rows_of(scene, node) < _SPREAD_ROWS)
+    return _SPREAD_COPIES * sum(result.nbytes for result in results if isinstance(result.numel(), int))
+
 
 _CHECKS = (
-    layers.graph_breaks,
-    layers.emulated_layers,
-    layers.lone_operands,
-    layers.unfused_attention,
-    pairs.float_skips,
-    pairs.unfused_pairs,
-    plans.wide_weights,
-    layers.fp32_remainder,
+    graph_breaks,
+    emulated_layers,
+    lone_operands,
+    unfused_attention,
+    float_skips,
+    unfused_pairs,
+    wide_weights,
+    fp32_remainder,
 )
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -20,17 +21,20 @@ from trt_quant.compiler.export.examples import Examples, positional_names
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
 from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.export.masks import tie_masks
-from trt_quant.compiler.export.paths import apply_tracked_paths, tracking_paths
+from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking_paths
 from trt_quant.compiler.export.shapes import SymbolRanges
-from trt_quant.compiler.export.tables import table_rows
 from trt_quant.compiler.export.windows import pad_without_branches
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.detection.source import Source
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.weight import PackedWeight
+from trt_quant.ir.graph import fake_of
+from trt_quant.ir.operators import MOVES, aten, operator_of
 from trt_quant.signature.signature import FixedValue, Signature, TensorSpec, user_inputs
 from trt_quant.signature.structure import add_missing_keys
+
+_KEEP_EVERY_VALUE = (MOVES | {"to"}) - {"slice", "select", "getitem"}
 
 
 @dataclass(frozen=True)
@@ -200,3 +204,16 @@ def _trace(module: nn.Module, examples: Examples) -> ExportedProgram:
     # By default export takes an example's size of 1 for a constant, even where the user says that it varies.
     with fx_config.patch(backed_size_oblivious=True):
         return attempt()
+
+
+def table_rows(program: ExportedProgram) -> dict[str, int]:
+    """Return, for each input whose values all index a table, the rows of the smallest such table."""
+    inputs, rows = user_inputs(program), dict[str, int]()
+    for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
+        indices: Any = node.args[1]
+        while operator_of(indices) in _KEEP_EVERY_VALUE:
+            indices = indices.args[0]
+        count = fake_of(node.args[0]).shape[0]
+        if indices in inputs and isinstance(count, int) and not fake_of(indices).is_floating_point():
+            rows[indices.name] = min(count, rows.get(indices.name, count))
+    return rows

@@ -1,11 +1,13 @@
-"""The range of each symbolic size, and the `TensorSpec` of any tensor in the graph."""
+"""The range of each symbolic size, the guards that export put on it, and each tensor's `TensorSpec`."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -14,7 +16,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from trt_quant.compiler.export.assumptions import Assumptions
 from trt_quant.compiler.export.examples import Examples
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.ir.guards import is_about_layout
@@ -22,6 +23,8 @@ from trt_quant.signature.ranges import Range
 from trt_quant.signature.signature import TensorSpec
 
 _OPEN_RANGE_FACTOR = 8
+
+_MULTIPLES_TRIED, _HALVINGS_TRIED = 16, 7
 
 
 class SymbolRanges:
@@ -165,3 +168,48 @@ def _expression(size: Any) -> Any:
 def _solve(expression: Any, size: int) -> int:
     """The value of the expression's one symbol at which it gives `size`."""
     return size if expression.is_Symbol else int(sympy.solve(expression - size)[0])
+
+
+class Assumptions:
+    """The guards on one symbol, with the other symbols at their `optimums`."""
+
+    def __init__(self, guards: Iterable[Any], symbol: Any, sizes: Range, optimums: Mapping[Any, int]) -> None:
+        self._symbol, self._sizes = symbol, sizes
+        self._others = {other: sympy.Integer(max(size, 2)) for other, size in optimums.items()}
+        self._guards = [
+            one for one in guards if symbol in one.free_symbols and one.free_symbols <= optimums.keys()
+        ]
+
+    def first_broken(self) -> tuple[Any, int] | None:
+        """Return a guard and a size at which it is false, if a few tries find one."""
+        low, high = max(self._sizes.min, 2), self._sizes.max
+        # A model that halves a size several times fails only some way beyond a multiple of its stride.
+        tried = {low, high - 1, high, *(low + 2**power for power in range(_HALVINGS_TRIED))}
+        for guard in self._guards:
+            if (size := self._failure(guard, tried)) is not None:
+                return guard, size
+        return None
+
+    def step(self) -> int | None:
+        """Return the smallest common divisor of the min, opt and max for whose multiples all guards hold."""
+        low, _, high = self._sizes
+        for step in sympy.divisors(math.gcd(*self._sizes))[1:]:
+            multiples = range(low, high + 1, step)
+            tried = {
+                *multiples[:_MULTIPLES_TRIED],
+                high,
+                *(low + step * 2**n for n in range(_HALVINGS_TRIED)),
+            }
+            if all(self._failure(guard, tried, step) is None for guard in self._guards):
+                return int(step)
+        return None
+
+    def _failure(self, guard: Any, sizes: set[int], step: int = 1) -> int | None:
+        # Export makes many harmless assumptions about a size of 1.
+        low, high = max(self._sizes.min, 2), self._sizes.max
+        for size in sorted(sizes | {abs(int(number)) for number in guard.atoms(sympy.Integer)}):
+            if low <= size <= high and size % step == 0:
+                with contextlib.suppress(ArithmeticError, AssertionError):
+                    if guard.xreplace({**self._others, self._symbol: sympy.Integer(size)}) is sympy.false:
+                        return size
+        return None

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.options import Options
+from trt_quant.compiler.passes.layers.activations import shape_microscaled_activations, sink_quantizers
 from trt_quant.compiler.passes.layers.arranging import arrange_layers
 from trt_quant.compiler.passes.layers.experts import stack_experts
+from trt_quant.compiler.passes.layers.fp16_baseline import dequantize_all
 from trt_quant.compiler.passes.layers.hardware import settle_targets
-from trt_quant.compiler.passes.layers.microscaling import shape_microscaled_activations
 from trt_quant.compiler.passes.layers.packing import pack_weights
-from trt_quant.compiler.passes.layers.sinking import sink_quantizers
-from trt_quant.compiler.passes.layers.twin import dequantize_all
-from trt_quant.compiler.passes.normalizing.decomposing import simplify
+from trt_quant.compiler.passes.normalizing import sizes, unsupported
+from trt_quant.compiler.passes.normalizing.decomposing import decompose, decompose_unsupported, simplify
+from trt_quant.compiler.passes.normalizing.devices import keep_host_calls_on_the_host
 from trt_quant.compiler.passes.normalizing.importing import import_program
-from trt_quant.compiler.passes.normalizing.order import normalize, normalize_sizes
+from trt_quant.compiler.passes.normalizing.pooling import rewrite_pooling
 from trt_quant.compiler.passes.normalizing.probes import mark_probes
 from trt_quant.compiler.passes.normalizing.shrinking import merge_reshapes, share_equal_calls
+from trt_quant.compiler.passes.normalizing.unsupported import narrow_position_tables, split_complex
+from trt_quant.compiler.passes.normalizing.views import absorb_transposes, gather_strided_views
 from trt_quant.compiler.passes.runner import PassRunner
-from trt_quant.compiler.passes.workarounds import attention, heads, turing
+from trt_quant.compiler.passes.workarounds import attention, turing
+from trt_quant.compiler.passes.workarounds.attention import slice_along_heads
 from trt_quant.compiler.passes.workarounds.deconvolution import upcast_deconvolutions
-from trt_quant.compiler.passes.workarounds.projections import slice_along_heads
-from trt_quant.detection import is_quantizer
+from trt_quant.detection import SOURCES, is_quantizer, operator_name
 from trt_quant.ir.check import Phase
 from trt_quant.ir.folding import fold_constants
 from trt_quant.ir.graph import Graph
@@ -84,7 +88,7 @@ def _finish(run: PassRunner, toolchain: Toolchain) -> None:
     if Quirk.BF16_DECONVOLUTION in quirks:
         run(upcast_deconvolutions)
     if Quirk.SINGLE_HEAD in quirks:
-        run(heads.reshape_single_heads)
+        run(attention.reshape_single_heads)
     if Quirk.SLICED_PROJECTION in quirks:
         run(slice_along_heads)
     run(shape_microscaled_activations, toolchain)
@@ -94,10 +98,48 @@ def _finish(run: PassRunner, toolchain: Toolchain) -> None:
     run(fold_constants)
     run(merge_reshapes)
     if Quirk.JOINED_HEADS in quirks:
-        run(heads.join_heads_without_the_batch)
+        run(attention.join_heads_without_the_batch)
     if Quirk.SEQUENCE_FIRST_HEADS in quirks:
         run(attention.transpose_heads_apart)
     if Quirk.QUANTIZED_ATTENTION_RESULT in quirks:
         run(attention.separate_fp8_quantizers)
     run(share_equal_calls)
     run.end(Phase.FINAL)
+
+
+def normalize(run: PassRunner, settings: Any) -> None:
+    """Lower the libraries' quantizers, and decompose and fold everything else."""
+    # First, while the fake values still have the strides that the model sees.
+    run(gather_strided_views)
+    run(absorb_transposes)
+    # Before decomposing, which then has less to do, and before the sources, which need their scales' values.
+    run(fold_constants)
+    run(lower_sources)
+    run(split_complex)
+    run(decompose, settings)
+    run(fold_constants)
+    run(narrow_position_tables)
+    if settings.truncate_double:
+        run(unsupported.truncate_double)
+    run(rewrite_pooling)
+    run(unsupported.remove_empty_tensors)
+    # The limits of some operators ask whether an operand is constant.
+    run(fold_constants)
+    run(decompose_unsupported, settings)
+    run(unsupported.remove_empty_tensors)
+    run(fold_constants)
+    run(keep_host_calls_on_the_host, settings)
+
+
+def normalize_sizes(run: PassRunner) -> None:
+    """Normalize the arithmetic on sizes. This runs after the layer passes, which add some too."""
+    run(sizes.expand_sums)
+    run(sizes.round_in_integers)
+
+
+def lower_sources(graph: Graph) -> None:
+    """Let each library that quantized the model turn its operators into ours."""
+    called = {operator_name(node) for node in graph.calls()}
+    for source in SOURCES:
+        if any(map(source.owns_operator, called)):
+            source.lower(graph)

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.helpers.lowering import evaluate, layers, lowered, operators
 from tests.helpers.support import Function, decibels
-from trt_quant.compiler.passes.layers.channel_scales import with_one_scale
+from trt_quant.compiler.passes.layers.scales import with_one_scale
 from trt_quant.formats import (
     FP8,
     INT4,

@@ -6,11 +6,10 @@ import torch.nn.functional as F
 
 import trt_quant
 from tests.compiler.passes.normalizing.graphs import evaluate, only, operators, rewritten
-from trt_quant.compiler.passes.normalizing.operators import remove_empty_tensors, truncate_double
 from trt_quant.compiler.passes.normalizing.pooling import rewrite_pooling
 from trt_quant.compiler.passes.normalizing.sizes import round_in_integers
-from trt_quant.compiler.passes.normalizing.strides import gather_strided_views
-from trt_quant.compiler.passes.normalizing.transposes import absorb_transposes
+from trt_quant.compiler.passes.normalizing.unsupported import remove_empty_tensors, truncate_double
+from trt_quant.compiler.passes.normalizing.views import absorb_transposes, gather_strided_views
 from trt_quant.ir.folding import fold_constants
 from trt_quant.ir.graph import fake_of, named_arguments
 

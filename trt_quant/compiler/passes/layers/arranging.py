@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.passes.layers.attention import arrange_attention
-from trt_quant.compiler.passes.layers.convolution import arrange_convolution
+from trt_quant.compiler.passes.layers.convolution import arrange_convolution, turn_patches_into_rows
 from trt_quant.compiler.passes.layers.embedding import arrange_embedding
 from trt_quant.compiler.passes.layers.experts import arrange_experts
 from trt_quant.compiler.passes.layers.linear import arrange_linear
@@ -12,7 +12,6 @@ from trt_quant.compiler.passes.layers.matmul import arrange_matmul, turn_into_li
 from trt_quant.compiler.passes.layers.merging import merge_projections
 from trt_quant.compiler.passes.layers.operands import Context
 from trt_quant.compiler.passes.layers.padding import align_outputs
-from trt_quant.compiler.passes.layers.patches import turn_patches_into_rows
 from trt_quant.compiler.passes.layers.storage import Storage, put_blocks_last
 from trt_quant.ir.experts import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph

@@ -1,28 +1,38 @@
-"""Places the Q/DQ of plain and transposed convolutions."""
+"""Places the Q/DQ of plain and transposed convolutions, and turns patch embeddings into linear layers.
+
+conv(x, w, stride=w.shape[2:])  ->  linear(each patch of x as a row, w.flatten(1))
+
+A convolution of three channels has no low-precision kernel, and none reads a weight-only format. A matmul has
+both.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from trt_quant.compiler.passes.layers.channel_scales import one_scale_for, rescale
 from trt_quant.compiler.passes.layers.operands import Context, Operand
-from trt_quant.compiler.passes.layers.storage import Stored
-from trt_quant.compiler.passes.layers.symmetric import (
+from trt_quant.compiler.passes.layers.scales import (
     has_zero_point,
     make_symmetric,
     needs_rewriting,
+    one_scale_for,
+    rescale,
     sums_of_rows,
 )
+from trt_quant.compiler.passes.layers.storage import Stored
 from trt_quant.formats import PackedWeight
 from trt_quant.ir.graph import Graph, fake_of, named_arguments
 from trt_quant.ir.operators import aten
+from trt_quant.ir.quantizer import Quantizer
 from trt_quant.ir.tracing import inline
-from trt_quant.ir.weights import add_weight, rearranged
+from trt_quant.ir.weights import add_weight, read_weight, rearranged
 from trt_quant.report.reasons import Cause, Verdict
+from trt_quant.targets import limits
 
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
@@ -136,3 +146,53 @@ def _pad(graph: Graph, values: fx.Node, padding: list[int]) -> fx.Node:
         return values
     sides = [amount for amount in reversed(padding) for _ in range(2)]
     return graph.call(aten.constant_pad_nd.default, values, sides, 0.0)
+
+
+def turn_patches_into_rows(graph: Graph) -> list[fx.Node]:
+    """Rewrite such convolutions, and return the linear layers that stand for them."""
+    layers = []
+    for node in graph.calls(aten.convolution.default):
+        arguments = named_arguments(node)
+        weight, quantizer = read_weight(graph, arguments["weight"]), Quantizer.of(graph, arguments["input"])
+        if (
+            weight is None
+            or not _reads_patches(arguments)
+            or (quantizer and not quantizer.format.is_per_tensor)
+        ):
+            continue
+        has_kernel = quantizer and not limits.why_convolution_stays_float(weight.shape, weight.format.family)
+        if has_kernel or (matrix := rearranged(weight, lambda tensor: tensor.flatten(1))) is None:
+            continue
+        with graph.before(node):
+            batch, channels, height, width = graph.sizes(quantizer.input if quantizer else arguments["input"])
+            rows, columns = height // weight.shape[2], width // weight.shape[3]
+            cut = graph.reshape(
+                arguments["input"], [batch, channels, rows, weight.shape[2], columns, weight.shape[3]]
+            )
+            patches = graph.reshape(
+                graph.call(aten.permute.default, cut, [0, 2, 4, 1, 3, 5]),
+                [batch, rows * columns, matrix.shape[1]],
+            )
+            layers.append(
+                graph.call(aten.linear.default, patches, add_weight(graph, matrix), arguments["bias"])
+            )
+            # In this order, both steps cancel against a ViT's own flatten and transpose.
+            planes = graph.call(aten.permute.default, layers[-1], [0, 2, 1])
+            graph.replace(node, graph.reshape(planes, [batch, matrix.shape[0], rows, columns]))
+    graph.remove_unused()
+    return layers
+
+
+def _reads_patches(arguments: Mapping[str, Any]) -> bool:
+    sizes, window = (fake_of(arguments[name]).shape[2:] for name in ("input", "weight"))
+    is_plain = not arguments["transposed"] and arguments["groups"] == 1 and not any(arguments["padding"])
+    return (
+        is_plain
+        and len(window) == 2
+        and set(arguments["dilation"]) == {1}
+        and (list(arguments["stride"]) * 2)[:2] == list(window)
+        and all(
+            isinstance(size, int) and extent > 1 and size % extent == 0
+            for size, extent in zip(sizes, window, strict=True)
+        )
+    )

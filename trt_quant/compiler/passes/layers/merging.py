@@ -15,8 +15,8 @@ from typing import cast
 import torch
 from torch import Tensor, fx
 
-from trt_quant.compiler.passes.layers.channel_scales import rescale
 from trt_quant.compiler.passes.layers.operands import Part
+from trt_quant.compiler.passes.layers.scales import rescale
 from trt_quant.formats import Format, arithmetic
 from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import Graph, fake_of, named_arguments

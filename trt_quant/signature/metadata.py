@@ -1,4 +1,4 @@
-"""What a compiled module keeps of its model, so that the code around it can't tell the two apart."""
+"""The model's config, dtype and attributes, which let a compiled module replace it in a pipeline."""
 
 from __future__ import annotations
 

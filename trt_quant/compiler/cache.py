@@ -1,16 +1,22 @@
-"""The disk cache's key: a digest of everything that the stages after export read.
+"""The disk cache: one saved file for each key, with LRU eviction. A hit skips everything after export.
 
 The model's Python code matters only through the graph that it exports to, so no edit to it can be missed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import json
 import logging
+import os
+import re
 import sys
-from collections.abc import Iterator
+import time
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,10 +28,22 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from trt_quant.common import installed
+from trt_quant.common.progress import Progress
+from trt_quant.common.quiet import quiet
 from trt_quant.common.tensors import as_bytes
 from trt_quant.compiler.export.exporting import Exported
-from trt_quant.compiler.options import Options
+from trt_quant.compiler.options import CacheSettings, Options
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.runtime.artifact import MAIN, Artifact
+from trt_quant.saving.reading import read_artifact
+from trt_quant.saving.writing import save
 from trt_quant.upstream import registry
+
+_ABANDONED_AFTER_SECONDS = 3600
+_WARNINGS = "warnings"
+# The folder may be the user's own, so nothing else in it is ever removed.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.trtq")
+_PARTIAL_ENTRY = re.compile(r"\.[0-9a-f]{40}\.[0-9a-f]{8}\.partial")
 
 # These libraries' versions are in the key. Any other operator may be Python code that lowering would run.
 _KNOWN_NAMESPACES = frozenset(
@@ -43,6 +61,73 @@ _KNOWN_NAMESPACES = frozenset(
 _OPTIONS_WITHOUT_EFFECT = ("cache", "dump_folder")
 
 _log = logging.getLogger(__name__)
+
+
+def compile_cached(
+    exported: Exported,
+    options: Options,
+    progress: Progress,
+    compile: Callable[[Exported, Options, Progress], Artifact],
+) -> Artifact:
+    """Load the result of an equal compilation, or else call `compile` and store its result.
+
+    A failure of the cache counts as a miss, and never fails a compilation.
+    """
+    settings, started = options.cache, time.perf_counter()
+    if not (settings.reads or settings.writes) or (key := cache_key(exported, options)) is None:
+        return compile(exported, options, progress)
+    path = settings.folder / f"{key}.trtq"
+    if settings.reads and (stored := _read(path)):
+        # A file only names the classes of the inputs and outputs. The export has the classes themselves.
+        signature = dataclasses.replace(exported.signature, rows_mix_at=stored.main.signature.rows_mix_at)
+        seconds = {**progress.seconds, "cache": time.perf_counter() - started}
+        return Artifact(
+            {MAIN: dataclasses.replace(stored.main, signature=signature)},
+            dataclasses.replace(stored.report, seconds=seconds),
+        )
+    with quiet() as messages:
+        compiled = compile(exported, options, progress)
+    if settings.writes and compiled.report.plan_bytes + compiled.report.weight_bytes <= settings.limit:
+        with contextlib.suppress(OSError, TrtQuantError):
+            settings.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            entry = compiled.attach({_WARNINGS: json.dumps(messages).encode()})
+            # Not flushed to disk: an entry that a crash tears fails its checksums.
+            save(entry, path, simulator=True, durable=False)
+            _evict(settings)
+    return compiled
+
+
+def _read(path: Path) -> Artifact | None:
+    """Read an entry, mark it as recently used, and repeat its warnings. Return None if it is unreadable."""
+    try:
+        compiled = read_artifact(path)
+        messages = json.loads(compiled.attachments[_WARNINGS])
+    except (TrtQuantError, KeyError):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    for message in messages:
+        warnings.warn(message, TrtQuantWarning, stacklevel=2)
+    return compiled
+
+
+def _evict(settings: CacheSettings) -> None:
+    """Remove the least recently used entries beyond the size limit, and abandoned partial files."""
+    entries = []
+    for path in settings.folder.iterdir():
+        # Another process may be removing it too.
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            is_old = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
+            if _ENTRY.fullmatch(path.name):
+                entries.append((status.st_mtime_ns, status.st_size, path))
+            elif is_old and _PARTIAL_ENTRY.fullmatch(path.name):
+                path.unlink()
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > settings.limit:
+            path.unlink(missing_ok=True)
 
 
 class _NoKey(Exception):
@@ -165,5 +250,5 @@ def _describe_machine(index: int) -> str:
 @functools.cache
 def _own_source() -> str:
     """Return a digest of trt_quant's code, which can change under one version in an editable install."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

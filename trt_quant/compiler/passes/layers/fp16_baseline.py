@@ -1,4 +1,4 @@
-"""Takes the quantization out of a graph. The result is built only to count its kernels, and is never run."""
+"""Removes all quantization from a graph. The result is built only to count its kernels, and never run."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import trt_quant
 from tests.helpers.support import assert_verified, build
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError
-from trt_quant.compiler import stages
+from trt_quant.compiler import pipeline
 from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import QUIRKS, Affected, Quirk
 from trt_quant.upstream import IS_RTX
@@ -37,7 +37,7 @@ def test_a_crash_of_the_builder_is_an_error_and_the_process_lives(monkeypatch):
 
 
 def test_a_safer_form_is_tried_and_said(monkeypatch):
-    lower = stages.lower
+    lower = pipeline.lower
 
     def lower_badly_if_tuned(*arguments, tuned):
         with monkeypatch.context() as patches:
@@ -45,7 +45,7 @@ def test_a_safer_form_is_tried_and_said(monkeypatch):
                 without(Quirk.BF16_DECONVOLUTION, patches)
             return lower(*arguments, tuned=tuned)
 
-    monkeypatch.setattr(stages, "lower", lower_badly_if_tuned)
+    monkeypatch.setattr(pipeline, "lower", lower_badly_if_tuned)
     model, x = nn.ConvTranspose2d(16, 16, 2, 2).bfloat16().eval(), torch.randn(2, 16, 5, 5).bfloat16()
     with pytest.warns(trt_quant.TrtQuantWarning, match="built with no layers merged"):
         compiled = trt_quant.compile(model, [x], target="sm89")

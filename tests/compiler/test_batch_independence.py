@@ -10,11 +10,11 @@ from torch.utils import _pytree as pytree
 
 import trt_quant
 from tests.helpers.support import Function
+from trt_quant.compiler.batch_independence import where_rows_mix
 from trt_quant.compiler.export.examples import make_examples
 from trt_quant.compiler.export.exporting import export
 from trt_quant.compiler.options import Options
 from trt_quant.compiler.passes.order import lower
-from trt_quant.compiler.rows import where_rows_mix
 
 
 def analyse(model, *inputs):

@@ -1,1 +1,0 @@
-"""The disk cache, which lets an equal compilation skip everything after the export."""
