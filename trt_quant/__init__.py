@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trt_quant.api.compiling import compile
 from trt_quant.common.lazy import lazy_exports
+from trt_quant.common.moved import register_moved_modules
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ __getattr__ = lazy_exports(
         "verify": "api.verifying",
     },
 )
+register_moved_modules()
 
 
 def __dir__() -> list[str]:

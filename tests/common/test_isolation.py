@@ -35,11 +35,11 @@ def test_an_exception_is_raised_in_the_caller():
 
 @pytest.mark.parametrize("run", [run_in_child, run_in_thread])
 def test_ctrl_c_stops_the_work(run, tmp_path):
-    caller, beat = os.getpid(), tmp_path / "beat"
+    runner, beat = os.getpid(), tmp_path / "beat"
 
     def work(say, stop):
         beat.write_text("")
-        os.kill(caller, signal.SIGUSR1)
+        os.kill(runner, signal.SIGUSR1)
         if not stop.wait(1):
             beat.write_text("went on")
 

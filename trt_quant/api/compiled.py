@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from trt_quant.common.files import FilePath
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.runner import Caller, entry_point
+from trt_quant.generation.runner import LanguageModelRunner, entry_point
 from trt_quant.report import Report
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.runtime.engine import Engine
@@ -21,7 +21,7 @@ from trt_quant.saving.lora import slots_of, with_adapter
 from trt_quant.saving.reading import read_artifact
 from trt_quant.saving.values import torch_constant
 from trt_quant.saving.writing import save
-from trt_quant.signature.metadata import LIKENESS, Likeness
+from trt_quant.signature.metadata import METADATA, ModelMetadata
 from trt_quant.signature.signature import TensorSpec
 
 
@@ -40,13 +40,13 @@ class CompiledModule(nn.Module):
         super().__init__()
         self._use(artifact)
         try:
-            self._likeness = (
-                Likeness.decode(artifact.attachments[LIKENESS])
-                if LIKENESS in artifact.attachments
-                else Likeness()
+            self._metadata = (
+                ModelMetadata.decode(artifact.attachments[METADATA])
+                if METADATA in artifact.attachments
+                else ModelMetadata()
             )
         except (ValueError, TypeError, KeyError) as error:
-            raise artifact.damaged(LIKENESS) from error
+            raise artifact.damaged(METADATA) from error
         if config is not None:
             vars(self)["config"] = config
         self.eval()
@@ -54,15 +54,18 @@ class CompiledModule(nn.Module):
     def _use(self, artifact: Artifact) -> None:
         self._artifact, self._entry_point = artifact, entry_point(artifact)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled the metadata under another name, or had none.
+        state.setdefault("_metadata", state.pop("_likeness", None) or ModelMetadata())
+        super().__setstate__(state)
+
     def __getattr__(self, name: str) -> Any:
-        # A module that an earlier release pickled has no likeness.
-        likeness = vars(self).get("_likeness") or Likeness()
-        if name == "_likeness":
-            return likeness
-        if name == "config" and likeness.config is not None:
-            return vars(self).setdefault(name, likeness.build_config())
-        if name in likeness.attributes and name not in self._modules:
-            return likeness.attribute(name)
+        # There is none before __init__ or __setstate__ has run.
+        metadata = vars(self).get("_metadata") or ModelMetadata()
+        if name == "config" and metadata.config is not None:
+            return vars(self).setdefault(name, metadata.build_config())
+        if name in metadata.attributes and name not in self._modules:
+            return metadata.attribute(name)
         return super().__getattr__(name)
 
     @property
@@ -70,7 +73,7 @@ class CompiledModule(nn.Module):
         """The model's float type, unless it takes floats only in another. ``half()`` changes nothing."""
         types = (spec.dtype for spec in self._entry_point.signature.inputs if isinstance(spec, TensorSpec))
         taken = [dtype for dtype in types if dtype.is_floating_point]
-        own = torch_constant(self._likeness.dtype, torch.dtype)
+        own = torch_constant(self._metadata.dtype, torch.dtype)
         return own if own in taken or not taken else taken[0]
 
     @property
@@ -106,8 +109,8 @@ class CompiledModule(nn.Module):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], simulate: bool) -> Any:
         entry, as_tuple = self._entry_point, False
-        if not isinstance(entry, Caller):
-            args, kwargs, as_tuple = self._likeness.adapt(entry.signature, args, kwargs)
+        if not isinstance(entry, LanguageModelRunner):
+            args, kwargs, as_tuple = self._metadata.adapt(entry.signature, args, kwargs)
         result = entry.call(args, kwargs, simulate)
         if as_tuple and isinstance(result, Mapping):
             return tuple(value for value in result.values() if value is not None)
@@ -152,9 +155,13 @@ class CompiledModule(nn.Module):
         """
         from trt_quant.generation.generate import generate
 
-        caller = self._entry_point if isinstance(self._entry_point, Caller) else Caller(self._artifact)
+        runner = (
+            self._entry_point
+            if isinstance(self._entry_point, LanguageModelRunner)
+            else LanguageModelRunner(self._artifact)
+        )
         return generate(
-            caller, prompts, simulate or self.simulates, chat, {**options, "max_new_tokens": max_new_tokens}
+            runner, prompts, simulate or self.simulates, chat, {**options, "max_new_tokens": max_new_tokens}
         )
 
     def save(self, path: str | os.PathLike[str], simulator: bool = False) -> None:

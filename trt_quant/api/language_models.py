@@ -37,8 +37,8 @@ from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_LENGTH
 from trt_quant.targets.toolchain import TargetSpec
 
 if TYPE_CHECKING:
-    from trt_quant.generation.compiling import Layout
-    from trt_quant.generation.inspection import Findings
+    from trt_quant.generation.compiling import ProgramSpec
+    from trt_quant.generation.inspection import CacheLayout
 
 
 def compile_language_model(
@@ -117,11 +117,11 @@ def compile_causal_model(
             raise TrtQuantError("an encoder-decoder has no growing cache", remedy="Leave growing_cache out.")
         length = _checked_length(model, length)
         # Before quantizing, which may take long.
-        findings = inspection.inspect_model(model, length.max) if is_causal_model(model) else None
+        layout = inspection.inspect_model(model, length.max) if is_causal_model(model) else None
         tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
         description = LanguageModel(
             inspection.vocabulary_of(model),
-            findings is not None and findings.positions_skip_padding,
+            layout is not None and layout.positions_skip_padding,
             json.loads(model.generation_config.to_json_string()),
         )
         attachments = pack_tokenizer(tokenizer) | pack_processor(_processor_of(model, processor))
@@ -130,19 +130,19 @@ def compile_causal_model(
         model, recipe and dataclasses.replace(recipe, decoding=True), how.get("target"), tokenizer
     )
     with EXCLUSIVE:
-        if findings is not None and model.dtype != float_type:
+        if layout is not None and model.dtype != float_type:
             # The cache has the model's type.
             with _inspecting():
-                findings = inspection.inspect_model(model, length.max)
+                layout = inspection.inspect_model(model, length.max)
         artifact = _compile_programs(
-            model, findings, description, batch._replace(min=1), length, growing_cache, how
+            model, layout, description, batch._replace(min=1), length, growing_cache, how
         )
     return CompiledModule(artifact.attach(attachments | attachments_of(model)))
 
 
 def _compile_programs(
     model: Any,
-    findings: Findings | None,
+    layout: CacheLayout | None,
     description: LanguageModel,
     batch: Range,
     length: Range,
@@ -153,7 +153,7 @@ def _compile_programs(
     from trt_quant.generation import compiling
     from trt_quant.generation.steps import takes_images
 
-    if how.get("lora_rank") and (findings is None or takes_images(model)) and not growing:
+    if how.get("lora_rank") and (layout is None or takes_images(model)) and not growing:
         raise TrtQuantError(
             "lora_rank applies only to a model with one program", remedy="Merge the adapter into the weights."
         )
@@ -161,33 +161,33 @@ def _compile_programs(
         try:
             with _inspecting():
                 step, first, has_windows = (
-                    compiling.fixed_layouts(model, findings, batch, length)
-                    if findings is not None
+                    compiling.fixed_layouts(model, layout, batch, length)
+                    if layout is not None
                     else (*compiling.decoder_layouts(model, batch, length), False)
                 )
-            image_token = model.config.image_token_id if first and findings else None
+            image_token = model.config.image_token_id if first and layout else None
             fixed = dataclasses.replace(
                 description, has_fixed_cache=True, has_windows=has_windows, image_token=image_token
             )
             return _compile_together(step, first, how).replace(language_model=fixed)
         except (compiling.NoFixedCache, TrtQuantError) as error:
             # The builder's and export's failures may be this form's. Any other would only come again.
-            if findings is None or (isinstance(error, TrtQuantError) and error.__cause__ is None):
+            if layout is None or (isinstance(error, TrtQuantError) and error.__cause__ is None):
                 raise
             reason = first_line(error)
-    assert findings is not None
-    artifact = _compile_together(compiling.growing_layout(model, findings, batch, length), None, how)
+    assert layout is not None
+    artifact = _compile_together(compiling.growing_layout(model, layout, batch, length), None, how)
     if not growing:
         message = f"{type(model).__name__} gets a growing cache, which is slower. With a fixed one: {reason}"
         warnings.warn(message, TrtQuantWarning, stacklevel=4)
     return artifact.replace(language_model=description)
 
 
-def _compile_together(step: Layout, first: Layout | None, how: dict[str, Any]) -> Artifact:
+def _compile_together(step: ProgramSpec, first: ProgramSpec | None, how: dict[str, Any]) -> Artifact:
     """Compile the step, and the program that runs before it if there is one."""
     from trt_quant.compiler.diagnostics.omissions import warn_of
 
-    def compiled(layout: Layout) -> Artifact:
+    def compiled(layout: ProgramSpec) -> Artifact:
         vars(layout.module)["is_one_of_several_programs"] = first is not None
         return artifact_of(compile(layout.module, kwarg_inputs=layout.inputs, **how))
 

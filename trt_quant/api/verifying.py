@@ -19,7 +19,7 @@ from trt_quant.common.quiet import quiet
 from trt_quant.compiler.export.examples import as_arguments
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.runner import Caller
+from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.generation.verifying import program_arguments, repair_step
 from trt_quant.quantization.state import quantize_as
 from trt_quant.report.verification import Verification
@@ -109,10 +109,10 @@ def _as_program(model: Any, artifact: Artifact, name: str) -> nn.Module:
     """Wrap a language model as it was wrapped for compiling this program."""
     from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower
 
-    caller = Caller(artifact)
+    runner = LanguageModelRunner(artifact)
     kind, fits = (
         ("encoder-decoder", is_encoder_decoder)
-        if caller.encoder_specs
+        if runner.encoder_specs
         else ("causal language model", is_causal_model)
     )
     if not isinstance(model, nn.Module) or not fits(unwrap(model)):
@@ -120,5 +120,5 @@ def _as_program(model: Any, artifact: Artifact, name: str) -> nn.Module:
             f"a {type(model).__name__} is no {kind}", remedy="Pass the model that was compiled."
         )
     if name != MAIN:
-        return Encoder(model) if caller.encoder_specs else VisionTower(model)
-    return FixedStep(model) if caller.description.has_fixed_cache else Step(model)
+        return Encoder(model) if runner.encoder_specs else VisionTower(model)
+    return FixedStep(model) if runner.description.has_fixed_cache else Step(model)

@@ -15,7 +15,7 @@ from trt_quant.checkpoints.names import Names
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.detection.experts.packed import ExpertInputs, ExpertWeights, as_expert_weights, round_alike
 from trt_quant.detection.experts.routed import is_experts, projections_of
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.ir.stacking import stack_rows
 
 _KEY = re.compile(r"(?P<experts>.+)\.(?P<number>\d+)\.(?P<matrix>w[123]|(gate|up|down)_proj)\.(?P<part>\w+)")
@@ -90,7 +90,7 @@ def _stacked(
     return Stack(layer, parameter, weights, ExpertInputs(quantizers) if has_inputs else None)
 
 
-def _check_member(member: QuantizedLayer, recipe: Recipe | None, gate: Recipe) -> None:
+def _check_member(member: QuantizedLayer, recipe: LayerQuantization | None, gate: LayerQuantization) -> None:
     if recipe is None:
         raise member.error("weight", "is in float or missing, but other experts are quantized", _ALIKE)
     if recipe.output is not None:

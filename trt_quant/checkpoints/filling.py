@@ -19,7 +19,7 @@ from trt_quant.common.tensors import as_bytes
 from trt_quant.common.text import first_line
 from trt_quant.detection.experts.packed import INPUTS_SUFFIX, ExpertInputs, TransposedExpertWeights
 from trt_quant.detection.experts.routed import is_experts, route_always
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, attach_weight
 
@@ -33,13 +33,13 @@ class Filler:
     """Collects values by their names in the model. `finish` then installs them."""
 
     def __init__(self, model: Any, shards: Shards, names: Names) -> None:
-        self.recipes: dict[str, Recipe] = {}
+        self.recipes: dict[str, LayerQuantization] = {}
         self._plain: dict[str, Tensor] = {}
         self._keys: dict[str, str] = {}
         self._expert_inputs: dict[str, ExpertInputs] = {}
         self._model, self._shards, self._names = model, shards, names
 
-    def add_quantized(self, layer: QuantizedLayer, parameter: str, recipe: Recipe) -> None:
+    def add_quantized(self, layer: QuantizedLayer, parameter: str, recipe: LayerQuantization) -> None:
         name, key = f"{layer.name}.{parameter}".lstrip("."), f"{layer.stored_name}.{parameter}"
         if parameter not in layer.module._parameters:
             raise self._shards.error(
@@ -50,7 +50,10 @@ class Filler:
             shape = (shape[0], shape[2], shape[1])
         weight.dtype = self._claim(name, key, shape).dtype
         if recipe.input and is_experts(layer.module):
-            self._expert_inputs[name], recipe = ExpertInputs([recipe.input] * shape[0]), Recipe(weight)
+            self._expert_inputs[name], recipe = (
+                ExpertInputs([recipe.input] * shape[0]),
+                LayerQuantization(weight),
+            )
         if parameter != "weight" and (recipe.input or recipe.output):
             raise self._shards.error(
                 key, "has quantized activations, but is no layer's own weight", _REARRANGED
@@ -58,7 +61,7 @@ class Filler:
         self.recipes[name] = recipe
 
     def add_experts(self, stack: Stack) -> None:
-        self.add_quantized(stack.layer, stack.parameter, Recipe(stack.weights))
+        self.add_quantized(stack.layer, stack.parameter, LayerQuantization(stack.weights))
         if stack.inputs is not None:
             self._expert_inputs[f"{stack.layer.name}.{stack.parameter}"] = stack.inputs
 
@@ -147,10 +150,10 @@ class Filler:
         own = self.recipes.get(name, shared)
         if name in self._plain or not _are_equal(own.weight, shared.weight):
             return False
-        self.recipes[name] = Recipe(shared.weight, own.input, own.output)
+        self.recipes[name] = LayerQuantization(shared.weight, own.input, own.output)
         return True
 
-    def _attach(self, name: str, recipe: Recipe) -> None:
+    def _attach(self, name: str, recipe: LayerQuantization) -> None:
         path, _, parameter = name.rpartition(".")
         module = self._model.get_submodule(path)
         attach_weight(module, recipe.weight, parameter)

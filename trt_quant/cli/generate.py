@@ -88,19 +88,19 @@ def generate(
 
             from trt_quant.api.compiled import artifact_of
             from trt_quant.generation.generate import Request
-            from trt_quant.generation.runner import Caller
+            from trt_quant.generation.runner import LanguageModelRunner
 
-            caller = Caller(artifact_of(compiled))
-            if bool(audio) != ("input_features" in caller.encoder_specs):
+            runner = LanguageModelRunner(artifact_of(compiled))
+            if bool(audio) != ("input_features" in runner.encoder_specs):
                 takes, flag = ("no sounds", "--prompt") if audio else ("only sounds", "--audio")
                 raise TrtQuantError(f"it takes {takes}", where=file, remedy=f"Give {flag}.")
-            request = Request(caller, simulate, settings)
+            request = Request(runner, simulate, settings)
             torch.seed() if seed is None else torch.manual_seed(seed)
             completions = request.complete(given, chat, images or ())
     lines = [
-        ("" if chat or caller.encoder_specs else done.prompt) + (done.text or "")
+        ("" if chat or runner.encoder_specs else done.prompt) + (done.text or "")
         if isinstance(done.prompt, str)
-        else ",".join(map(str, done.token_ids if caller.encoder_specs else done.prompt + done.token_ids))
+        else ",".join(map(str, done.token_ids if runner.encoder_specs else done.prompt + done.token_ids))
         for done in completions
     ]
     data = {

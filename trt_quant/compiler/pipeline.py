@@ -18,7 +18,7 @@ from trt_quant.compiler.cache import compile_cached
 from trt_quant.compiler.converting import ConversionError
 from trt_quant.compiler.diagnostics import modes, reporting
 from trt_quant.compiler.diagnostics.advice import advise
-from trt_quant.compiler.diagnostics.context import Scene
+from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.launches import Launches
 from trt_quant.compiler.diagnostics.omissions import find_omissions, warn_of
 from trt_quant.compiler.export.examples import Examples
@@ -38,7 +38,7 @@ from trt_quant.report.report import Report
 from trt_quant.runtime.artifact import MAIN, Artifact
 from trt_quant.runtime.program import Block, Program
 from trt_quant.saving.lora import with_adapter, with_slots
-from trt_quant.signature.metadata import LIKENESS, Likeness
+from trt_quant.signature.metadata import METADATA, ModelMetadata
 from trt_quant.targets.toolchain import Toolchain
 
 SAFER_FORMS: tuple[tuple[str, dict[str, Any]], ...] = (
@@ -71,8 +71,8 @@ def run_pipeline(
     if lora is not None:
         own = {path: weights for path, weights in lora.adapter.items() if path in lora.slots}
         artifact = with_adapter(with_slots(artifact, lora.slots, lora.stacks), own, type(model).__name__)
-    if isinstance(model, nn.Module) and (likeness := Likeness.of(unwrap(model))) != Likeness():
-        artifact = artifact.attach({LIKENESS: likeness.encode()})
+    if isinstance(model, nn.Module) and (metadata := ModelMetadata.of(unwrap(model))) != ModelMetadata():
+        artifact = artifact.attach({METADATA: metadata.encode()})
     return artifact
 
 
@@ -99,12 +99,12 @@ def compile_exported(exported: Exported, options: Options, progress: Progress) -
     """Compile an exported model. The report's `sources` and `unused_quantizers` are left for the caller."""
     graph, toolchain, split, body, launches = _build_in_any_form(exported, options, progress)
     decisions = modes.final_decisions(graph, split, exported.ranges, toolchain, launches)
-    scene = Scene(
+    context = DiagnosticContext(
         graph, split, exported.ranges, toolchain, decisions, launches, [e.plan for e in body.engines]
     )
-    advice = advise(scene)
+    advice = advise(context)
     fp16_cost = _fp16_cost(exported, options, toolchain, progress) if options.compare_fp16 else None
-    reporting.check(scene, advice, fp16_cost, require_native=options.require_native)
+    reporting.check(context, advice, fp16_cost, require_native=options.require_native)
     layers = [
         reporting.as_row(one, launches.precision_of(node)) for node in decisions for one in decisions[node]
     ]

@@ -10,10 +10,10 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTra
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from trt_quant.generation.kv_cache import Cache
-from trt_quant.generation.runner import Caller, Context
+from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 
 
-class KeyValueCache(DynamicCache):
+class CacheAdapter(DynamicCache):
     """Stands for our own cache, which the first step makes."""
 
     own: Cache | None = None
@@ -27,23 +27,23 @@ class KeyValueCache(DynamicCache):
             self.own.reorder(beam_idx)
 
 
-class Decoder(PreTrainedModel, GenerationMixin):
-    """The model for one call of ``generate`` at a time, which must be given a `KeyValueCache`.
+class GenerationAdapter(PreTrainedModel, GenerationMixin):
+    """The model for one call of ``generate`` at a time, which must be given a `CacheAdapter`.
 
     Attributes:
         context: What the encoder or the vision tower made of the call's prompts.
     """
 
-    def __init__(self, caller: Caller, simulate: bool, device: torch.device) -> None:
-        super().__init__(PreTrainedConfig(vocab_size=caller.description.vocabulary))
-        self._caller, self._simulate, self.context = caller, simulate, Context()
+    def __init__(self, runner: LanguageModelRunner, simulate: bool, device: torch.device) -> None:
+        super().__init__(PreTrainedConfig(vocab_size=runner.description.vocabulary))
+        self._runner, self._simulate, self.context = runner, simulate, EncoderOutputs()
         # transformers reads a model's device and type from its parameters.
         self.anchor = torch.nn.Parameter(torch.zeros((), device=device), requires_grad=False)
 
     def forward(
         self,
         input_ids: Tensor,
-        past_key_values: KeyValueCache,
+        past_key_values: CacheAdapter,
         attention_mask: Tensor | None = None,
         use_cache: bool = True,
         return_dict: bool = True,
@@ -52,7 +52,7 @@ class Decoder(PreTrainedModel, GenerationMixin):
         cache = past_key_values
         if cache.own is None:
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-            cache.own, logits = self._caller.start(input_ids, mask, self._simulate, self.context)
+            cache.own, logits = self._runner.start(input_ids, mask, self._simulate, self.context)
         else:
             logits = cache.own.decode(input_ids)
         cache.length += input_ids.shape[1]

@@ -12,7 +12,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.inspection import Findings, refusal, runnable, vocabulary_of
+from trt_quant.generation.inspection import CacheLayout, refusal, runnable, vocabulary_of
 from trt_quant.generation.kv_cache import Past
 from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower, takes_images
 from trt_quant.report.kernels import Cost
@@ -29,7 +29,7 @@ _TRIAL_SLOTS = 8
 _TRIAL_DB = 15.0
 
 
-class Layout(NamedTuple):
+class ProgramSpec(NamedTuple):
     """A module to compile, with its keyword inputs."""
 
     module: nn.Module
@@ -40,30 +40,33 @@ class NoFixedCache(Exception):
     """The model's code does not work with a cache of fixed size. The message says why."""
 
 
-def growing_layout(model: nn.Module, findings: Findings, batch: Range, length: Range) -> Layout:
+def growing_layout(model: nn.Module, layout: CacheLayout, batch: Range, length: Range) -> ProgramSpec:
     """The opt shapes are those of decoding: one new token after a cache."""
     new, slots = Range(1, 1, length.max), length._replace(min=1)
-    keys, values = ([_like(seen, batch, slots) for seen in side] for side in (findings.keys, findings.values))
+    keys, values = ([_like(seen, batch, slots) for seen in side] for side in (layout.keys, layout.values))
     tokens = _integers(batch, new)
     inputs = Past(_integers(batch, slots), keys, values).arguments(tokens, tokens, tokens, _integers(new))
-    return Layout(Step(model), inputs)
+    return ProgramSpec(Step(model), inputs)
 
 
 def fixed_layouts(
-    model: Any, findings: Findings, batch: Range, length: Range
-) -> tuple[Layout, Layout | None, bool]:
+    model: Any, layout: CacheLayout, batch: Range, length: Range
+) -> tuple[ProgramSpec, ProgramSpec | None, bool]:
     """Return a causal model's step, its vision tower if it has one, and whether it has sliding windows."""
-    inputs, tower = _step_inputs(findings.keys, findings.values, batch, length), None
+    inputs, tower = _step_inputs(layout.keys, layout.values, batch, length), None
     if takes_images(model):
         vision, table = model.config.vision_config, model.get_input_embeddings()
         pixels = Input((1, vision.num_channels, vision.image_size, vision.image_size), dtype=model.dtype)
-        tower, new = Layout(VisionTower(model), {"pixel_values": pixels}), inputs["input_ids"].dimensions[1]
+        tower, new = (
+            ProgramSpec(VisionTower(model), {"pixel_values": pixels}),
+            inputs["input_ids"].dimensions[1],
+        )
         inputs["image_embeddings"] = Input.of_ranges((batch, new, table.embedding_dim), model.dtype)
         inputs["is_image"] = Input.of_ranges((batch, new), torch.bool)
-    return Layout(FixedStep(model), inputs), tower, _try_fixed_step(model, findings, length.max)
+    return ProgramSpec(FixedStep(model), inputs), tower, _try_fixed_step(model, layout, length.max)
 
 
-def decoder_layouts(model: Any, batch: Range, length: Range) -> tuple[Layout, Layout]:
+def decoder_layouts(model: Any, batch: Range, length: Range) -> tuple[ProgramSpec, ProgramSpec]:
     """Return an encoder-decoder's step and its encoder, after checking that they reproduce it."""
     is_text, source = model.main_input_name == "input_ids", length._replace(min=1)
     inputs = {"input_ids": _integers(batch, source), "attention_mask": _integers(batch, source)}
@@ -82,7 +85,7 @@ def decoder_layouts(model: Any, batch: Range, length: Range) -> tuple[Layout, La
         step[name] = [_like(seen, batch, source if is_text else seen.max_shape[2]) for seen in side]
     if is_text:
         step["cross_mask"] = inputs["attention_mask"]
-    return Layout(FixedStep(model), step), Layout(Encoder(model), inputs)
+    return ProgramSpec(FixedStep(model), step), ProgramSpec(Encoder(model), inputs)
 
 
 def _step_inputs(keys: list[Input], values: list[Input], batch: Range, length: Range) -> dict[str, Any]:
@@ -97,7 +100,7 @@ def _step_inputs(keys: list[Input], values: list[Input], batch: Range, length: R
     }
 
 
-def _try_fixed_step(model: Any, findings: Findings, slots: int) -> bool:
+def _try_fixed_step(model: Any, layout: CacheLayout, slots: int) -> bool:
     """Continue rows of unequal lengths, and compare with the model. Return whether it has sliding windows."""
     ids = _trial_tokens(model)
     mask = torch.ones_like(ids)

@@ -18,7 +18,7 @@ from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import preprocessors, prompting
-from trt_quant.generation.runner import Caller, Context
+from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 from trt_quant.runtime.artifact import ENCODER
 
 DEFAULT_NEW_TOKENS = 64
@@ -36,12 +36,14 @@ class Completion(NamedTuple):
     token_ids: list[int]
 
 
-def generate(caller: Caller, prompts: Any, simulate: bool, chat: bool, options: dict[str, Any]) -> Any:
+def generate(
+    runner: LanguageModelRunner, prompts: Any, simulate: bool, chat: bool, options: dict[str, Any]
+) -> Any:
     mask, images, pixels = (options.pop(name, None) for name in ("attention_mask", "images", "pixel_values"))
     if prompts is None:
         prompts = options.pop("input_ids" if "input_ids" in options else "input_features", None)
-    request = Request(caller, simulate, options)
-    takes_sound = "input_features" in caller.encoder_specs
+    request = Request(runner, simulate, options)
+    takes_sound = "input_features" in runner.encoder_specs
     if isinstance(prompts, Mapping):
         pixels = prompts.get("pixel_values", pixels)
         prompts = prompts.get("input_features", prompts)
@@ -69,32 +71,32 @@ def generate(caller: Caller, prompts: Any, simulate: bool, chat: bool, options: 
 class Request:
     """Generates with one compiled model and one set of options."""
 
-    def __init__(self, caller: Caller, simulate: bool, options: Mapping[str, Any]) -> None:
-        self._caller, self._simulate, self._where = caller, simulate, caller.artifact.file_name
+    def __init__(self, runner: LanguageModelRunner, simulate: bool, options: Mapping[str, Any]) -> None:
+        self._runner, self._simulate, self._where = runner, simulate, runner.artifact.file_name
         if not simulate:
             require_gpu("generating", "Pass simulate=True (--simulate) to evaluate the network on the CPU.")
-        self._device = torch.device("cpu") if simulate else caller.artifact.main.choose_gpu()
+        self._device = torch.device("cpu") if simulate else runner.artifact.main.choose_gpu()
         require_packages("transformers")
         self._speech = {
             name: options[name]
             for name in prompting.SPEECH_OPTIONS
-            if name in options and caller.encoder_specs
+            if name in options and runner.encoder_specs
         }
         options = {name: value for name, value in options.items() if name not in self._speech}
         with _PREPARING, quiet():
-            from trt_quant.generation.adapter import Decoder
+            from trt_quant.generation.adapter import GenerationAdapter
             from trt_quant.generation.sampling import read_options
 
-            self._tokenizer = caller.tokenizer
-            self._decoder = Decoder(self._caller, simulate, self._device)
+            self._tokenizer = runner.tokenizer
+            self._decoder = GenerationAdapter(self._runner, simulate, self._device)
             try:
-                self._config, self._hooks = read_options(self._caller.description.generation_config, options)
+                self._config, self._hooks = read_options(self._runner.description.generation_config, options)
             except (TypeError, ValueError) as error:
                 raise _bad_option(error) from error
         ends = self._config.eos_token_id
         self._ends = [] if ends is None else list(ends) if isinstance(ends, list | tuple) else [ends]
         # Padding is looked up in the embedding table too, and a plan checks no index.
-        known = range(self._caller.description.vocabulary)
+        known = range(self._runner.description.vocabulary)
         self.padding = next(token for token in (self._config.pad_token_id, *self._ends, 0) if token in known)
         self._config.pad_token_id = self.padding
         for name in ("forced_bos_token_id", "forced_eos_token_id"):
@@ -109,34 +111,36 @@ class Request:
 
     def complete(self, prompts: Sequence[Any], chat: bool, images: Sequence[Any] = ()) -> list[Completion]:
         """Continue any number of texts, lists of token ids or sounds, in as many batches as it takes."""
-        caller, size = self._caller, max(self._caller.max_batch // self._rows_each, 1)
-        takes_sound = "input_features" in caller.encoder_specs
+        runner, size = self._runner, max(self._runner.max_batch // self._rows_each, 1)
+        takes_sound = "input_features" in runner.encoder_specs
         rows = [
             self._encode(one, chat) if isinstance(one, str) and not takes_sound else one for one in prompts
         ]
         pixels: list[Tensor | None] = [None] * len(rows)
         if images:
             rows, pixels = self._with_images(rows, images)
-        if not caller.encoder_specs:
+        if not runner.encoder_specs:
             self._new_tokens(max(map(len, rows)))
         completions = []
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
-            if caller.encoder_specs:
+            if runner.encoder_specs:
                 inputs = (
-                    prompting.sound_inputs(caller, batch)
+                    prompting.sound_inputs(runner, batch)
                     if takes_sound
-                    else prompting.text_inputs(caller, batch, self.padding)
+                    else prompting.text_inputs(runner, batch, self.padding)
                 )
                 ids, mask, context = self._encoded(inputs)
             else:
                 ids, mask = prompting.as_batch(batch, None, self.padding)
                 seen = [one for one in pixels[start : start + size] if one is not None]
-                context = caller.look_at(torch.cat(seen), ids, self._simulate) if seen else Context()
+                context = (
+                    runner.encode_images(torch.cat(seen), ids, self._simulate) if seen else EncoderOutputs()
+                )
             for index, tokens in enumerate(self.run(ids, mask, context)[:, ids.shape[1] :].tolist()):
                 row, tokens = index // self._returned, self._until_the_end(tokens)
                 before, words = (
-                    [] if caller.encoder_specs else batch[row],
+                    [] if runner.encoder_specs else batch[row],
                     [one for one in tokens if one not in self._ends],
                 )
                 tokenizer = self._needed_tokenizer() if takes_sound else self._tokenizer
@@ -146,29 +150,31 @@ class Request:
 
     def run_tensors(self, prompts: Any, mask: Any, pixels: Tensor | None) -> Any:
         """Generate from token ids or a sound's features, as transformers' ``generate`` does."""
-        caller = self._caller
-        if pixels is not None and caller.encoder_specs:
+        runner = self._runner
+        if pixels is not None and runner.encoder_specs:
             raise TrtQuantError("it takes no images", where=self._where, remedy="Leave them out.")
-        if spec := caller.encoder_specs.get("input_features"):
+        if spec := runner.encoder_specs.get("input_features"):
             return self.run(*self._encoded({"input_features": torch.as_tensor(prompts).to(spec.dtype)}))
-        if caller.encoder_specs:
+        if runner.encoder_specs:
             return self.run(
-                *self._encoded(prompting.text_inputs(caller, prompting.unpadded(prompts, mask), self.padding))
+                *self._encoded(prompting.text_inputs(runner, prompting.unpadded(prompts, mask), self.padding))
             )
         ids, mask = prompting.as_batch(prompts, mask, self.padding)
         return self.run(
-            ids, mask, Context() if pixels is None else caller.look_at(pixels, ids, self._simulate)
+            ids,
+            mask,
+            EncoderOutputs() if pixels is None else runner.encode_images(pixels, ids, self._simulate),
         )
 
-    def _encoded(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Context]:
+    def _encoded(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, EncoderOutputs]:
         """Run the encoder. Return the decoder's first tokens and their mask, with the encoder's results."""
-        context = self._caller.encode(inputs, self._simulate)
-        ids = prompting.first_tokens(self._caller, context, self._simulate, self._speech)
+        context = self._runner.encode(inputs, self._simulate)
+        ids = prompting.first_tokens(self._runner, context, self._simulate, self._speech)
         return ids, torch.ones_like(ids), context
 
     def _with_images(self, rows: list[Any], images: Sequence[Any]) -> tuple[list[Any], list[Tensor | None]]:
         """Repeat each image's placeholder for all its tokens. Return the rows, and each one's images."""
-        caller, token = self._caller, self._caller.description.image_token
+        runner, token = self._runner, self._runner.description.image_token
         if token is None:
             raise TrtQuantError("it takes no images", where=self._where, remedy="Leave them out.")
         counts = [row.count(token) for row in rows]
@@ -178,14 +184,14 @@ class Request:
                 f"the prompts have {sum(counts)} placeholders for {len(images)} images",
                 remedy=f"Write {placeholder} where each image belongs.",
             )
-        size = caller.artifact.programs[ENCODER].engines[-1].outputs[0].max_shape[0]
-        pixels = preprocessors.pixel_values(caller.artifact, images).split(counts)
+        size = runner.artifact.programs[ENCODER].engines[-1].outputs[0].max_shape[0]
+        pixels = preprocessors.pixel_values(runner.artifact, images).split(counts)
         widened = [[one for id in row for one in [id] * (size if id == token else 1)] for row in rows]
         return widened, [part if len(part) else None for part in pixels]
 
-    def run(self, ids: Tensor, mask: Tensor, context: Context) -> Any:
+    def run(self, ids: Tensor, mask: Tensor, context: EncoderOutputs) -> Any:
         """Continue one batch of token ids, and return the result of transformers' ``generate``."""
-        from trt_quant.generation.adapter import KeyValueCache
+        from trt_quant.generation.adapter import CacheAdapter
 
         self._check_batch(ids)
         self._decoder.context = context
@@ -196,7 +202,7 @@ class Request:
                 ids.to(self._device),
                 config,
                 attention_mask=mask.to(self._device),
-                past_key_values=KeyValueCache(),
+                past_key_values=CacheAdapter(),
                 **self._hooks,
                 **({"tokenizer": self._needed_tokenizer()} if config.stop_strings else {}),
             )
@@ -225,7 +231,7 @@ class Request:
         return text
 
     def _new_tokens(self, prompt_length: int) -> int:
-        limit, asked = self._caller.max_length, self._config.max_new_tokens
+        limit, asked = self._runner.max_length, self._config.max_new_tokens
         room = limit - prompt_length
         if room < 1:
             raise TrtQuantError(
@@ -244,14 +250,14 @@ class Request:
         return asked or min(DEFAULT_NEW_TOKENS, room)
 
     def _check_batch(self, ids: Tensor) -> None:
-        if (rows := len(ids) * self._rows_each) > self._caller.max_batch:
+        if (rows := len(ids) * self._rows_each) > self._runner.max_batch:
             raise TrtQuantError(
                 f"this takes {rows} sequences at once, beams included, but the compiled batch is "
-                f"{self._caller.max_batch}",
+                f"{self._runner.max_batch}",
                 where=self._where,
                 remedy="Ask for fewer, or compile with a larger max_batch (--batch).",
             )
-        vocabulary = self._caller.description.vocabulary
+        vocabulary = self._runner.description.vocabulary
         if len(foreign := ids[(ids < 0) | (ids >= vocabulary)]):
             raise TrtQuantError(
                 f"the token {int(foreign[0])} is outside the model's vocabulary of {vocabulary}",

@@ -25,7 +25,7 @@ _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _MASK = ((1, 1, 1), (0, 1, 1))
 
 
-class Findings(NamedTuple):
+class CacheLayout(NamedTuple):
     """Each layer's key and value specs, at the trial's batch and length, and how positions are counted."""
 
     keys: list[Input]
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
     positions_skip_padding: bool
 
 
-def inspect_model(model: Any, max_length: int | None = None) -> Findings:
+def inspect_model(model: Any, max_length: int | None = None) -> CacheLayout:
     """Run the model, and check that `Step` reproduces it. Raise if it can't be compiled with a cache."""
     _check_config(model)
     _check_rotations(model, max_length)
@@ -52,7 +52,7 @@ def inspect_model(model: Any, max_length: int | None = None) -> Findings:
             for skip_padding in (False, True):
                 found = _first_keys(model, past, ids, mask, count_positions(mask, skip_padding))
                 if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
-                    return Findings(keys, values, skip_padding)
+                    return CacheLayout(keys, values, skip_padding)
     except TrtQuantError:
         raise
     except Exception as error:  # A model's code may raise anything.

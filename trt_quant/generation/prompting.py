@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import preprocessors
-from trt_quant.generation.runner import Caller, Context
+from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 
 _USAGE = "Pass a text, a list of texts, or token ids of shape [batch, length]."
 
@@ -112,13 +112,15 @@ def is_one_sound(prompts: Any) -> bool:
     return isinstance(prompts, str | os.PathLike) or getattr(prompts, "ndim", None) == 1
 
 
-def text_inputs(caller: Caller, rows: Sequence[Sequence[int]], padding: int) -> dict[str, Tensor]:
+def text_inputs(
+    runner: LanguageModelRunner, rows: Sequence[Sequence[int]], padding: int
+) -> dict[str, Tensor]:
     """Return the encoder's token ids and mask, padded on the right."""
-    width, limit = max(map(len, rows)), caller.encoder_specs["input_ids"].max_shape[1]
+    width, limit = max(map(len, rows)), runner.encoder_specs["input_ids"].max_shape[1]
     if width > limit or not all(rows):
         raise TrtQuantError(
             f"a text has {width if all(rows) else 0} tokens, but the encoder takes 1 to {limit}",
-            where=caller.artifact.file_name,
+            where=runner.artifact.file_name,
             remedy="Shorten it, or compile with a larger max_length (--length).",
         )
     return {
@@ -127,29 +129,31 @@ def text_inputs(caller: Caller, rows: Sequence[Sequence[int]], padding: int) -> 
     }
 
 
-def sound_inputs(caller: Caller, sounds: Sequence[Any]) -> dict[str, Tensor]:
-    features = preprocessors.audio_features(caller.artifact, sounds)
-    return {"input_features": features.to(caller.encoder_specs["input_features"].dtype)}
+def sound_inputs(runner: LanguageModelRunner, sounds: Sequence[Any]) -> dict[str, Tensor]:
+    features = preprocessors.audio_features(runner.artifact, sounds)
+    return {"input_features": features.to(runner.encoder_specs["input_features"].dtype)}
 
 
-def start_token(caller: Caller) -> int:
-    config = caller.description.generation_config
+def start_token(runner: LanguageModelRunner) -> int:
+    config = runner.description.generation_config
     for name in ("decoder_start_token_id", "bos_token_id"):
         if config.get(name) is not None:
             return config[name]
     raise TrtQuantError(
         "its generation config names no token for the decoder to start from",
-        where=caller.artifact.file_name,
+        where=runner.artifact.file_name,
         remedy="Set model.generation_config.decoder_start_token_id, and compile it again.",
     )
 
 
-def first_tokens(caller: Caller, context: Context, simulate: bool, options: Mapping[str, Any]) -> Tensor:
+def first_tokens(
+    runner: LanguageModelRunner, context: EncoderOutputs, simulate: bool, options: Mapping[str, Any]
+) -> Tensor:
     """Return the tokens that the decoder starts from. Whisper's name the language and the task."""
-    config, rows = caller.description.generation_config, len(context.cross["cross_keys"][0])
-    columns = [torch.full((rows,), start_token(caller))]
+    config, rows = runner.description.generation_config, len(context.cross["cross_keys"][0])
+    columns = [torch.full((rows,), start_token(runner))]
     if config.get("is_multilingual") and config.get("lang_to_id"):
-        columns += [_languages(caller, context, simulate, columns[0], options.get("language"))]
+        columns += [_languages(runner, context, simulate, columns[0], options.get("language"))]
         columns += [
             torch.full((rows,), _choose(config["task_to_id"], options.get("task") or "transcribe", "task"))
         ]
@@ -160,14 +164,16 @@ def first_tokens(caller: Caller, context: Context, simulate: bool, options: Mapp
     return torch.stack(columns, 1)
 
 
-def _languages(caller: Caller, context: Context, simulate: bool, start: Tensor, language: Any) -> Tensor:
+def _languages(
+    runner: LanguageModelRunner, context: EncoderOutputs, simulate: bool, start: Tensor, language: Any
+) -> Tensor:
     """Return each row's token for the language. With none given, the model picks it."""
     codes = {
-        name.strip("<|>"): token for name, token in caller.description.generation_config["lang_to_id"].items()
+        name.strip("<|>"): token for name, token in runner.description.generation_config["lang_to_id"].items()
     }
     if language is not None:
         return torch.full_like(start, _choose(codes, language, "language"))
-    _, logits = caller.start(start[:, None], torch.ones_like(start[:, None]), simulate, context)
+    _, logits = runner.start(start[:, None], torch.ones_like(start[:, None]), simulate, context)
     tokens = torch.tensor(list(codes.values()))
     return tokens[logits.cpu()[:, 0, tokens].argmax(1)]
 

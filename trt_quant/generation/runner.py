@@ -28,7 +28,7 @@ _DECODER_OUTPUT = SavedClass("transformers.modeling_outputs.Seq2SeqLMOutput", ["
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class EncoderOutputs:
     """What the first program made of a batch, as arguments of the step.
 
     Attributes:
@@ -40,16 +40,16 @@ class Context:
     images: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     encoded: Tensor | None = None
 
-    def for_rows(self, rows: int) -> Context:
+    def for_rows(self, rows: int) -> EncoderOutputs:
         """Repeat each row for the beams and samples of its prompt."""
 
         def repeat(tensor: Tensor) -> Tensor:
             return tensor if len(tensor) == rows else tensor.repeat_interleave(rows // len(tensor), 0)
 
-        return Context(*pytree.tree_map(repeat, (dict(self.cross), dict(self.images))))
+        return EncoderOutputs(*pytree.tree_map(repeat, (dict(self.cross), dict(self.images))))
 
 
-class Caller:
+class LanguageModelRunner:
     """Calls a language model's programs, and fills in the key-value cache. It needs only torch.
 
     Attributes:
@@ -109,7 +109,7 @@ class Caller:
         )
 
     def new_cache(
-        self, rows: int, simulate: bool, context: Context | None = None, like: Sequence[Any] = ()
+        self, rows: int, simulate: bool, context: EncoderOutputs | None = None, like: Sequence[Any] = ()
     ) -> Cache:
         """Return an empty cache, on the GPU of the tensors in `like` if they have one."""
         step = self.artifact.main
@@ -119,7 +119,7 @@ class Caller:
         return GrowingCache(step, rows, device, simulate)
 
     def start(
-        self, ids: Tensor, mask: Tensor, simulate: bool, context: Context, **how: Any
+        self, ids: Tensor, mask: Tensor, simulate: bool, context: EncoderOutputs, **how: Any
     ) -> tuple[Cache, Tensor]:
         """Prefill a new cache, and return it with the logits. `how` is for its ``prefill``."""
         runs = (mask.bool().long().diff(dim=1, prepend=mask.new_zeros(len(mask), 1)) > 0).sum(1)
@@ -134,15 +134,15 @@ class Caller:
         with torch.no_grad(), torch.autocast("cpu" if simulate else "cuda", enabled=False):
             return cache, cache.prefill(ids, mask, images=context.images or None, **how)
 
-    def encode(self, inputs: Mapping[str, Tensor], simulate: bool) -> Context:
+    def encode(self, inputs: Mapping[str, Tensor], simulate: bool) -> EncoderOutputs:
         """Run a decoder's encoder."""
         result = dict(self.artifact.programs[ENCODER].call((), inputs, simulate))
         encoded = result.pop(_ENCODED)
-        return Context(
+        return EncoderOutputs(
             result | ({"cross_mask": inputs["attention_mask"]} if self._reads_cross_mask else {}), {}, encoded
         )
 
-    def look_at(self, pixel_values: Tensor, ids: Tensor, simulate: bool) -> Context:
+    def encode_images(self, pixel_values: Tensor, ids: Tensor, simulate: bool) -> EncoderOutputs:
         """Run the vision tower on each image, and put the results where the prompts have image tokens."""
         if self.description.image_token is None:
             raise TrtQuantError("it takes no images", where=self.artifact.file_name, remedy="Leave them out.")
@@ -161,7 +161,7 @@ class Caller:
         embeddings = features.new_zeros(*ids.shape, features.shape[1]).masked_scatter(
             is_image[..., None], features
         )
-        return Context(images={"image_embeddings": embeddings, "is_image": is_image})
+        return EncoderOutputs(images={"image_embeddings": embeddings, "is_image": is_image})
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], simulate: bool) -> Any:
         """Return the model's output, with the logits of every token."""
@@ -176,7 +176,9 @@ class Caller:
             _, logits = self.start(ids, torch.ones_like(ids), simulate, context, every_logit=True)
             return _DECODER_OUTPUT.build([logits, context.encoded])
         ids, mask, positions = (given[name] for name in ("input_ids", "attention_mask", "position_ids"))
-        context = Context() if pixel_values is None else self.look_at(pixel_values, ids, simulate)
+        context = (
+            EncoderOutputs() if pixel_values is None else self.encode_images(pixel_values, ids, simulate)
+        )
         return _CAUSAL_OUTPUT.build(
             [self.start(ids, mask, simulate, context, positions=positions, every_logit=True)[1]]
         )
@@ -224,6 +226,6 @@ class Caller:
         return [self.artifact.programs[ENCODER]] if self.encoder_specs else []
 
 
-def entry_point(artifact: Artifact) -> Caller | Program:
+def entry_point(artifact: Artifact) -> LanguageModelRunner | Program:
     """Return what takes the model's own arguments. Both kinds have `signature` and `call`."""
-    return artifact.main if artifact.language_model is None else Caller(artifact)
+    return artifact.main if artifact.language_model is None else LanguageModelRunner(artifact)

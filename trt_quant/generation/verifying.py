@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from trt_quant.generation.kv_cache import Past, specs_of
-from trt_quant.generation.runner import Caller, Context
+from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 from trt_quant.runtime.artifact import ENCODER, MAIN, Artifact
 
 _RANDOM_TOKENS = 16
@@ -20,34 +20,36 @@ def program_arguments(
     artifact: Artifact, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """Return each program's arguments, from the model's own. The step's own arguments pass as they are."""
-    caller, generator = Caller(artifact), torch.Generator().manual_seed(0)
+    runner, generator = LanguageModelRunner(artifact), torch.Generator().manual_seed(0)
     found = (
-        {ENCODER: _random(specs_of(artifact.programs[ENCODER]), caller, generator)}
+        {ENCODER: _random(specs_of(artifact.programs[ENCODER]), runner, generator)}
         if ENCODER in artifact.programs
         else {}
     )
     if "logit_indices" in kwargs and not args:
         return found | {MAIN: kwargs}
-    given = pytree.tree_map(Tensor.cpu, caller.bind(args, kwargs))
-    if caller.encoder_specs:
-        found[ENCODER], ids = {name: given[name] for name in caller.encoder_specs}, given["decoder_input_ids"]
+    given = pytree.tree_map(Tensor.cpu, runner.bind(args, kwargs))
+    if runner.encoder_specs:
+        found[ENCODER], ids = {name: given[name] for name in runner.encoder_specs}, given["decoder_input_ids"]
         positions = torch.arange(ids.shape[1]).repeat(len(ids), 1)
         return found | {
-            MAIN: _first_chunk(caller, ids, positions, caller.encode(found[ENCODER], simulate=True))
+            MAIN: _first_chunk(runner, ids, positions, runner.encode(found[ENCODER], simulate=True))
         }
-    ids, positions, context = given["input_ids"], given["position_ids"], Context()
-    if not caller.description.has_fixed_cache:
+    ids, positions, context = given["input_ids"], given["position_ids"], EncoderOutputs()
+    if not runner.description.has_fixed_cache:
         specs = specs_of(artifact.main)
         past = Past.empty(len(ids), specs["past_keys"], specs["past_values"], ids.device)
         return {MAIN: past.arguments(ids, given["attention_mask"], positions, torch.arange(ids.shape[1]))}
     if (pixel_values := kwargs.get("pixel_values")) is not None:
-        context = caller.look_at(pixel_values, ids, simulate=True)
+        context = runner.encode_images(pixel_values, ids, simulate=True)
         found[ENCODER] = {"pixel_values": pixel_values[:1].to(found[ENCODER]["pixel_values"].dtype)}
-    return found | {MAIN: _first_chunk(caller, ids, positions, context)}
+    return found | {MAIN: _first_chunk(runner, ids, positions, context)}
 
 
-def _first_chunk(caller: Caller, ids: Tensor, positions: Tensor, context: Context) -> dict[str, Any]:
-    specs = specs_of(caller.artifact.main)
+def _first_chunk(
+    runner: LanguageModelRunner, ids: Tensor, positions: Tensor, context: EncoderOutputs
+) -> dict[str, Any]:
+    specs = specs_of(runner.artifact.main)
     count = min(ids.shape[1], specs["input_ids"].max_shape[1])
     tokens = {"input_ids": ids, "position_ids": positions, **context.images}
     given = {name: one[:, :count] for name, one in tokens.items()} | {"logit_indices": torch.arange(count)}
@@ -74,9 +76,9 @@ def random_step(
     artifact: Artifact, generator: torch.Generator, count: int = _RANDOM_TOKENS
 ) -> dict[str, Any]:
     """Return a few random tokens after as many in a random cache, which exercises both prefill and decode."""
-    caller = Caller(artifact)
-    count = min(caller.max_length // 2, count)
-    arguments = _random(specs_of(artifact.main), caller, generator, count)
+    runner = LanguageModelRunner(artifact)
+    count = min(runner.max_length // 2, count)
+    arguments = _random(specs_of(artifact.main), runner, generator, count)
     indices, rows = torch.arange(count), len(arguments["input_ids"])
     arguments |= {"logit_indices": indices, "position_ids": (indices + count).repeat(rows, 1)}
     if "cache_lengths" in arguments:
@@ -85,14 +87,17 @@ def random_step(
 
 
 def _random(
-    specs: Mapping[str, Any], caller: Caller, generator: torch.Generator, count: int = _RANDOM_TOKENS
+    specs: Mapping[str, Any],
+    runner: LanguageModelRunner,
+    generator: torch.Generator,
+    count: int = _RANDOM_TOKENS,
 ) -> dict[str, Any]:
     def tensor(spec: Any) -> Tensor:
         shape = _shape(spec, min(spec.max_shape[0], 2), count)
         if spec.dtype.is_floating_point:
             return torch.randn(shape, generator=generator).to(spec.dtype)
         if spec.name == "input_ids":
-            return torch.randint(caller.description.vocabulary, shape, generator=generator)
+            return torch.randint(runner.description.vocabulary, shape, generator=generator)
         return torch.full(shape, spec.name != "is_image", dtype=spec.dtype)
 
     return pytree.tree_map(tensor, dict(specs))

@@ -18,7 +18,7 @@ _STATIC_AMAX = 4.0
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrialRecipe:
     """`quantize` may change the case's model. `library` is the distribution that it needs."""
 
     library: str
@@ -103,25 +103,27 @@ _TORCHAO: dict[str, Callable[[Any], Any]] = {
 # torchao takes these only in BF16.
 _NEED_BF16 = ("fp8-dynamic-row", "fp8-dynamic-block", "int4-weight-only", "nvfp4", "mxfp")
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, TrialRecipe] = {
     **{
-        f"float {str(dtype).removeprefix('torch.')}": Recipe("torch", lambda case: case.model, dtype=dtype)
+        f"float {str(dtype).removeprefix('torch.')}": TrialRecipe(
+            "torch", lambda case: case.model, dtype=dtype
+        )
         for dtype in (torch.float16, torch.bfloat16, torch.float32)
     },
-    "float convolutions": Recipe("torch", lambda case: case.model, convolutions),
-    **{f"quantize {name}": Recipe("torch", functools.partial(_ours, name)) for name in _OURS},
+    "float convolutions": TrialRecipe("torch", lambda case: case.model, convolutions),
+    **{f"quantize {name}": TrialRecipe("torch", functools.partial(_ours, name)) for name in _OURS},
     **{
-        f"modelopt {name}": Recipe("nvidia-modelopt", functools.partial(_modelopt, name))
+        f"modelopt {name}": TrialRecipe("nvidia-modelopt", functools.partial(_modelopt, name))
         for name in _MODELOPT
     },
     **{
-        f"modelopt {name} convolutions": Recipe(
+        f"modelopt {name} convolutions": TrialRecipe(
             "nvidia-modelopt", functools.partial(_modelopt, name), convolutions
         )
         for name in ("INT8_DEFAULT", "FP8_DEFAULT")
     },
     **{
-        f"torchao {name}": Recipe(
+        f"torchao {name}": TrialRecipe(
             "torchao",
             functools.partial(_torchao, make),
             dtype=torch.bfloat16 if name.startswith(_NEED_BF16) else torch.float16,
@@ -129,7 +131,7 @@ RECIPES: dict[str, Recipe] = {
         for name, make in _TORCHAO.items()
     },
     **{
-        f"pt2e {name}": Recipe("torchao", functools.partial(_pt2e, name), dtype=torch.float32)
+        f"pt2e {name}": TrialRecipe("torchao", functools.partial(_pt2e, name), dtype=torch.float32)
         for name in ("int8", "fp8")
     },
 }

@@ -19,7 +19,7 @@ from trt_quant.common.text import first_line
 from trt_quant.errors import MissingFormatError
 from trt_quant.runtime.timing import time_on_gpu
 from trt_quant.selftest.outcome import FAILED, PASSED, SKIPPED, Outcome
-from trt_quant.selftest.recipes import RECIPES, Recipe
+from trt_quant.selftest.recipes import RECIPES, TrialRecipe
 
 
 def try_recipe(name: str, on_step: Callable[[Outcome], None] = lambda outcome: None) -> Outcome:
@@ -44,7 +44,7 @@ def try_recipe(name: str, on_step: Callable[[Outcome], None] = lambda outcome: N
     return outcome
 
 
-def _run_steps(recipe: Recipe, outcome: Outcome, begin: Callable[[str], None]) -> None:
+def _run_steps(recipe: TrialRecipe, outcome: Outcome, begin: Callable[[str], None]) -> None:
     begin("quantize")
     torch.manual_seed(0)
     device, case = "cuda" if torch.cuda.is_available() else "cpu", recipe.make_case()

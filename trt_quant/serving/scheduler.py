@@ -15,7 +15,7 @@ from torch import Tensor
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import prompting
 from trt_quant.generation.kv_cache import FixedCache
-from trt_quant.generation.runner import Caller, Context
+from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 from trt_quant.serving.batching import why_rows_interact
 from trt_quant.serving.sampling import Sampler, Sampling, TextStream
 
@@ -47,20 +47,20 @@ class Job:
     cache: Any = None
 
 
-def check_servable(caller: Caller) -> None:
-    if caller.tokenizer is None or "input_features" in caller.encoder_specs:
+def check_servable(runner: LanguageModelRunner) -> None:
+    if runner.tokenizer is None or "input_features" in runner.encoder_specs:
         raise TrtQuantError(
-            "it takes sounds, and this server only texts" if caller.tokenizer else "it has no tokenizer",
-            where=caller.artifact.file_name,
+            "it takes sounds, and this server only texts" if runner.tokenizer else "it has no tokenizer",
+            where=runner.artifact.file_name,
             remedy="Compile a checkpoint of a text model that has a tokenizer, or package it for TorchServe.",
         )
 
 
-def why_rows_take_turns(caller: Caller) -> str | None:
+def why_rows_take_turns(runner: LanguageModelRunner) -> str | None:
     """Return why requests can't share a step, or None if they can."""
-    if caller.encoder_specs or not caller.description.has_fixed_cache:
+    if runner.encoder_specs or not runner.description.has_fixed_cache:
         return "only a causal model with a fixed cache can step rows of different lengths together"
-    return why_rows_interact(caller.signature.rows_mix_at)
+    return why_rows_interact(runner.signature.rows_mix_at)
 
 
 class Scheduler:
@@ -70,15 +70,17 @@ class Scheduler:
     and they take turns.
     """
 
-    def __init__(self, caller: Caller, simulate: bool, max_waiting: int, max_rows: int | None = None) -> None:
-        check_servable(caller)
-        self._caller, self._simulate, self._max_waiting = caller, simulate, max_waiting
-        ends = caller.description.generation_config.get("eos_token_id")
+    def __init__(
+        self, runner: LanguageModelRunner, simulate: bool, max_waiting: int, max_rows: int | None = None
+    ) -> None:
+        check_servable(runner)
+        self._runner, self._simulate, self._max_waiting = runner, simulate, max_waiting
+        ends = runner.description.generation_config.get("eos_token_id")
         self._ends = set(ends) if isinstance(ends, list) else {ends}
-        self._rows: list[Job | None] = [None] * min(max_rows or caller.max_batch, caller.max_batch)
+        self._rows: list[Job | None] = [None] * min(max_rows or runner.max_batch, runner.max_batch)
         self._shared: Any = None
-        if why_rows_take_turns(caller) is None:
-            self._shared = caller.new_cache(len(self._rows), simulate)
+        if why_rows_take_turns(runner) is None:
+            self._shared = runner.new_cache(len(self._rows), simulate)
             self._first_rows = [self._shared.rows(0, count + 1) for count in range(len(self._rows))]
         self._waiting: deque[Job] = deque()
         self._changed, self._is_closed = threading.Condition(), False
@@ -101,15 +103,15 @@ class Scheduler:
 
     def make_job(self, prompt: list[int], asked: Sampling, emit: Callable[[Piece], None]) -> Job:
         """Return a job for `submit`, or raise if the request does not fit the engine."""
-        caller, limit = self._caller, self._caller.max_length
-        if not prompt or not all(0 <= token < caller.description.vocabulary for token in prompt):
+        runner, limit = self._runner, self._runner.max_length
+        if not prompt or not all(0 <= token < runner.description.vocabulary for token in prompt):
             raise TrtQuantError(
                 "the prompt is empty, or has a token outside the vocabulary",
                 remedy="Use the model's own tokenizer.",
             )
-        if caller.encoder_specs:
-            prompting.text_inputs(caller, [prompt], 0)
-        before = [] if caller.encoder_specs else prompt
+        if runner.encoder_specs:
+            prompting.text_inputs(runner, [prompt], 0)
+        before = [] if runner.encoder_specs else prompt
         room = limit - max(len(before), 1)
         if max(asked.max_tokens or 0, 1) > room:
             raise TrtQuantError(
@@ -118,10 +120,10 @@ class Scheduler:
                 remedy="Shorten the prompt, or ask for fewer tokens.",
             )
         sampler = Sampler(
-            asked, caller.description.generation_config, before or [prompting.start_token(caller)]
+            asked, runner.description.generation_config, before or [prompting.start_token(runner)]
         )
         return Job(
-            prompt, sampler, TextStream(caller.tokenizer, before, asked.stop), asked.max_tokens or room, emit
+            prompt, sampler, TextStream(runner.tokenizer, before, asked.stop), asked.max_tokens or room, emit
         )
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -185,17 +187,17 @@ class Scheduler:
     def _prefill(self, rows: list[int]) -> Sequence[Tensor]:
         (row,) = rows
         job: Any = self._rows[row]
-        ids, context = torch.tensor([job.prompt]), Context()
+        ids, context = torch.tensor([job.prompt]), EncoderOutputs()
         if self._shared is not None:
             cache: FixedCache = self._shared.rows(row, row + 1)
             cache.clear()
             return cache.prefill(ids, torch.ones_like(ids))[0].unbind()
-        if self._caller.encoder_specs:
-            context = self._caller.encode(
-                prompting.text_inputs(self._caller, [job.prompt], 0), self._simulate
+        if self._runner.encoder_specs:
+            context = self._runner.encode(
+                prompting.text_inputs(self._runner, [job.prompt], 0), self._simulate
             )
-            ids = prompting.first_tokens(self._caller, context, self._simulate, {})
-        job.cache, logits = self._caller.start(ids, torch.ones_like(ids), self._simulate, context)
+            ids = prompting.first_tokens(self._runner, context, self._simulate, {})
+        job.cache, logits = self._runner.start(ids, torch.ones_like(ids), self._simulate, context)
         return logits[0].unbind()
 
     def _decode(self, rows: list[int]) -> Sequence[Tensor]:

@@ -17,7 +17,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.signature.signature import FixedValue, Signature
 from trt_quant.signature.structure import Fields
 
-LIKENESS = "module.json"
+METADATA = "module.json"
 
 _LIBRARIES = ("transformers", "diffusers", "peft")
 # SDXL's pipeline reads unet.add_embedding.linear_1.in_features.
@@ -28,7 +28,7 @@ _OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states", "output_router_l
 
 
 @dataclasses.dataclass(frozen=True)
-class Likeness:
+class ModelMetadata:
     """Plain data about a model.
 
     Attributes:
@@ -46,7 +46,7 @@ class Likeness:
     of_hugging_face: bool = False
 
     @classmethod
-    def of(cls, model: nn.Module) -> Likeness:
+    def of(cls, model: nn.Module) -> ModelMetadata:
         parameters = inspect.signature(model.forward).parameters.values()
         defaults = {
             one.name: one.default for one in parameters if isinstance(one.default, int | float | str | None)
@@ -64,7 +64,7 @@ class Likeness:
         return json.dumps(vars(self), default=str).encode()
 
     @classmethod
-    def decode(cls, content: bytes) -> Likeness:
+    def decode(cls, content: bytes) -> ModelMetadata:
         data = json.loads(content)
         return cls(**{field.name: data[field.name] for field in dataclasses.fields(cls)})
 

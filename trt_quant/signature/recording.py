@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input
-from trt_quant.signature.metadata import Likeness
+from trt_quant.signature.metadata import ModelMetadata
 from trt_quant.signature.ranges import Range
 
 Call = dict[str, Any]
@@ -28,16 +28,16 @@ def record_calls(module: nn.Module, run: Callable[[], Any], where: str) -> list[
         )
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [one.name for one in inspect.signature(module.forward).parameters.values() if one.kind in kinds]
-    likeness, calls = Likeness.of(module), []
+    metadata, calls = ModelMetadata.of(module), []
     ran: dict[str, None] = {}
 
     def record(_: nn.Module, args: tuple[Any, ...], kwargs: Call) -> None:
         if len(args) > len(names):
             raise TrtQuantError("its forward takes *args", where=where, remedy="Give the arguments names.")
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        if likeness.of_hugging_face:
+        if metadata.of_hugging_face:
             given.pop("return_dict", None)
-        given = {name: value for name, value in given.items() if not likeness.is_default(name, value)}
+        given = {name: value for name, value in given.items() if not metadata.is_default(name, value)}
         with torch.inference_mode(False):
             calls.append(pytree.tree_map_only(Tensor, lambda value: value.detach().clone(), given))
 

@@ -64,7 +64,7 @@ class BuildError(Exception):
     """The builder failed or crashed. The message is what it said."""
 
 
-class Plan(NamedTuple):
+class BuiltPlan(NamedTuple):
     """A plan, with its kernels if the builder's log lists them."""
 
     plan: bytes
@@ -150,7 +150,7 @@ class NetworkBuilder:
         # With no GPU, TensorRT-RTX reports the missing driver on every build, and carries on.
         return "\n".join(line for line in lines if torch.cuda.is_available() or "cudaError 35" not in line)
 
-    def build(self, say: Say = lambda phase: None) -> Plan:
+    def build(self, say: Say = lambda phase: None) -> BuiltPlan:
         """Build the plan, or raise `BuildError`. `say` is told the builder's phases."""
         if torch.cuda.is_available() or not hasattr(os, "fork"):
             # A forked process can't use CUDA once its parent has.
@@ -160,7 +160,7 @@ class NetworkBuilder:
                 plan, messages = run_in_child(self._build, say)
             except Crash as crash:
                 raise BuildError(f"It crashed: {crash}") from None
-        return Plan(bytes(plan), read_log(messages, 2 if self._narrow_inputs else 1))
+        return BuiltPlan(bytes(plan), read_log(messages, 2 if self._narrow_inputs else 1))
 
     def _build_in_turn(self, say: Say, stop: threading.Event) -> tuple[Any, list[str]]:
         with _BUILDING, self._on_its_gpu():

@@ -41,7 +41,7 @@ _REGION = re.compile(r"_myl(\d+)_\d+$")
 _SCRATCH = re.compile(r"Total Activation Memory: (\d+)")
 
 
-class Operand(NamedTuple):
+class KernelOperand(NamedTuple):
     """A tensor that a kernel reads or writes. A size that varies is -1."""
 
     name: str
@@ -63,9 +63,9 @@ class ListedKernel:
 
     name: str
     layer_type: str
-    inputs: tuple[Operand, ...]
-    constants: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
+    inputs: tuple[KernelOperand, ...]
+    constants: tuple[KernelOperand, ...]
+    outputs: tuple[KernelOperand, ...]
     tags: tuple[str, ...]
 
     @property
@@ -168,7 +168,7 @@ def _from_line(name: str, layer_type: str, tensors: str, tactic: str, metadata: 
     parts = _ROLE.split(tensors)
     roles = {
         role: [
-            Operand(n, tuple(map(int, filter(None, s.split(",")))), _type(t))
+            KernelOperand(n, tuple(map(int, filter(None, s.split(",")))), _type(t))
             for n, s, t in _TENSOR.findall(text)
         ]
         for role, text in zip(parts[1::2], parts[2::2], strict=True)
@@ -179,7 +179,7 @@ def _from_line(name: str, layer_type: str, tensors: str, tactic: str, metadata: 
 def _from_entry(entry: Mapping[str, Any]) -> ListedKernel:
     roles = {
         role: [
-            Operand(
+            KernelOperand(
                 str(one.get("Name")),
                 tuple(map(int, one.get("Dimensions", ()))),
                 _type(str(one.get("Datatype") or one.get("Format/Datatype"))),
@@ -191,11 +191,15 @@ def _from_entry(entry: Mapping[str, Any]) -> ListedKernel:
     # Standard TensorRT's own layers give their weights apart.
     for role in ("Weights", "Bias"):
         if entry.get(role, {}).get("Count"):
-            roles["Constants"].append(Operand(role, (int(entry[role]["Count"]),), _type(entry[role]["Type"])))
+            roles["Constants"].append(
+                KernelOperand(role, (int(entry[role]["Count"]),), _type(entry[role]["Type"]))
+            )
     return _kernel(str(entry["Name"]), str(entry["LayerType"]), roles, str(entry.get("Metadata", "")))
 
 
-def _kernel(name: str, layer_type: str, roles: Mapping[str, list[Operand]], metadata: str) -> ListedKernel:
+def _kernel(
+    name: str, layer_type: str, roles: Mapping[str, list[KernelOperand]], metadata: str
+) -> ListedKernel:
     # A kernel that uses a value twice lists it twice.
     inputs, constants, outputs = (
         tuple(dict.fromkeys(roles.get(role, ()))) for role in ("Inputs", "Constants", "Outputs")

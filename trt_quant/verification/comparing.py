@@ -18,14 +18,14 @@ from trt_quant.report.verification import LayerCheck, LayerError, Verification
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.signature.probe import Probe
 from trt_quant.verification.attention import rounded_softmaxes
-from trt_quant.verification.measuring import ALL_NAN, LIMIT_DB, Verdict, sqnr_db
+from trt_quant.verification.measuring import ALL_NAN, LIMIT_DB, Comparison, sqnr_db
 from trt_quant.verification.ranking import float_values
-from trt_quant.verification.recording import Recording, after_batch_norm, record
+from trt_quant.verification.recording import EagerRun, after_batch_norm, record
 from trt_quant.verification.replaying import Output, Place, Replay
 from trt_quant.verification.sizes import Resizer
 from trt_quant.verification.trial import LAYER_KINDS, run_trial
 
-_NOT_RUN = Verdict(-LIMIT_DB, LIMIT_DB, "not checked: the model did not run this layer")
+_NOT_RUN = Comparison(-LIMIT_DB, LIMIT_DB, "not checked: the model did not run this layer")
 
 
 def compare(
@@ -85,10 +85,10 @@ def _try_other_sizes(
     model: nn.Module | ExportedProgram,
     artifact: Artifact,
     inputs: Sequence[Any],
-    given: Recording,
+    given: EagerRun,
     probes: Sequence[Probe],
     repair: Callable[[dict[str, Any]], dict[str, Any]],
-    verdicts: dict[Place, Verdict],
+    verdicts: dict[Place, Comparison],
 ) -> tuple[list[str], list[str]]:
     """Put each place's first failure at another size into `verdicts`. Return the shapes tried and skipped."""
     signature = artifact.main.signature
@@ -111,7 +111,7 @@ def _try_other_sizes(
             found = run_trial(model, artifact, args, kwargs, recording, comparable).verdicts
         except Exception as error:  # From the simulator, or from an operator that PyTorch runs.
             last = next(reversed(verdicts), Output(()))
-            found = {last: Verdict(-LIMIT_DB, LIMIT_DB, f"the engine fails ({first_line(error)})")}
+            found = {last: Comparison(-LIMIT_DB, LIMIT_DB, f"the engine fails ({first_line(error)})")}
         for place, verdict in found.items():
             # NaN in both is the right answer to some sizes, such as a variance of one value.
             is_new_failure = not verdict.passed and verdict.problem != ALL_NAN

@@ -25,7 +25,7 @@ _HUGE_EXPONENT, _GAP_OCTAVES = 10, 5
 _SAMPLES = 2**16
 
 
-class Verdict(NamedTuple):
+class Comparison(NamedTuple):
     """The fields of a `LayerCheck` that a comparison decides."""
 
     sqnr_db: float
@@ -43,7 +43,7 @@ def judge(
     required_db: float,
     tied: Sequence[Tensor] = (),
     perturbed: Sequence[Tensor] = (),
-) -> Verdict:
+) -> Comparison:
     """Compare two values, and allow for the rounding that other evaluations of the network show.
 
     Args:
@@ -56,28 +56,30 @@ def judge(
     expected, actual = expected.detach().cpu(), actual.detach().cpu()
     if expected.shape != actual.shape:
         shapes = f"the model's shape is {list(expected.shape)}, and the engine's {list(actual.shape)}"
-        return Verdict(-LIMIT_DB, required_db, shapes)
+        return Comparison(-LIMIT_DB, required_db, shapes)
     if _is_exact(expected) != _is_exact(actual):
-        return Verdict(
+        return Comparison(
             -LIMIT_DB, required_db, f"the model gives {expected.dtype}, and the engine {actual.dtype}"
         )
     if _is_exact(expected):
         if not (wrong := int((expected != actual).sum())):
-            return Verdict(LIMIT_DB, LIMIT_DB)
-        return Verdict(sqnr_db(expected, actual), LIMIT_DB, f"{wrong} of {expected.numel()} integers differ")
+            return Comparison(LIMIT_DB, LIMIT_DB)
+        return Comparison(
+            sqnr_db(expected, actual), LIMIT_DB, f"{wrong} of {expected.numel()} integers differ"
+        )
     smallest = torch.finfo(actual.dtype).smallest_normal
     tied, perturbed = ([_flat(v) for v in group if v.shape == actual.shape] for group in (tied, perturbed))
     return _judge_floats(_flat(expected), _flat(actual), required_db, smallest, tied, perturbed)
 
 
-def _judge_plain_values(expected: Any, actual: Any, required_db: float) -> Verdict:
+def _judge_plain_values(expected: Any, actual: Any, required_db: float) -> Comparison:
     if isinstance(expected, float) and isinstance(actual, float):
         return judge(torch.tensor(expected), torch.tensor(actual), required_db)
     if isinstance(expected, Tensor) or isinstance(actual, Tensor) or expected != actual:
-        return Verdict(
+        return Comparison(
             -LIMIT_DB, required_db, f"the model gives {expected!r:.40}, and the engine {actual!r:.40}"
         )
-    return Verdict(LIMIT_DB, LIMIT_DB)
+    return Comparison(LIMIT_DB, LIMIT_DB)
 
 
 def _judge_floats(
@@ -87,19 +89,19 @@ def _judge_floats(
     smallest: float,
     tied: Sequence[Tensor],
     perturbed: Sequence[Tensor],
-) -> Verdict:
+) -> Comparison:
     finite = expected.isfinite() & actual.isfinite()
     if not finite.all():
         if wrong := int((~(finite | (expected == actual) | (expected.isnan() & actual.isnan()))).sum()):
-            return Verdict(
+            return Comparison(
                 -LIMIT_DB, required_db, f"NaN or infinity differs in {wrong} of {len(finite)} values"
             )
         if not finite.any() and expected.isnan().any():
-            return Verdict(-LIMIT_DB, required_db, ALL_NAN)
+            return Comparison(-LIMIT_DB, required_db, ALL_NAN)
         expected, actual = expected[finite], actual[finite]
         tied, perturbed = ([value[finite] for value in group] for group in (tied, perturbed))
     if torch.equal(expected, actual):
-        return Verdict(LIMIT_DB, required_db)
+        return Comparison(LIMIT_DB, required_db)
 
     def shift(value: Tensor) -> Tensor:
         return (value - actual).nan_to_num(0, 0, 0)
@@ -121,7 +123,7 @@ def _judge_floats(
 
 def _judge_group(
     expected: Tensor, error: Tensor, ties: Tensor, spread: Tensor, *, required_db: float, smallest: float
-) -> Verdict:
+) -> Comparison:
     """Judge values of comparable magnitude. `ties` and `spread` are how far rounding can move each."""
     count, share = len(expected), 10 ** (-required_db / 20)
     # Below its smallest normal number, a type's error is absolute.
@@ -137,10 +139,12 @@ def _judge_group(
     limit = _PEAK_FACTOR * (share * (magnitudes + typical) + spread) + _TIE_MARGIN * ties.max()
     excess = error.abs() - limit
     if agreement < required or not (excess > 0).any():
-        return Verdict(agreement, required)
+        return Comparison(agreement, required)
     worst = int(excess.argmax())
     example = f"{float(expected[worst]):.6g} is off by {abs(float(error[worst])):.3g}"
-    return Verdict(agreement, required, f"{int((excess > 0).sum())} of {count} values stand out: {example}")
+    return Comparison(
+        agreement, required, f"{int((excess > 0).sum())} of {count} values stand out: {example}"
+    )
 
 
 def _find_huge(values: Tensor) -> Tensor | None:

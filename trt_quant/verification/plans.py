@@ -20,7 +20,7 @@ from trt_quant.report.verification import LayerCheck
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Program, RunEngine
 from trt_quant.simulator.network import Layer
-from trt_quant.verification.measuring import LIMIT_DB, Verdict, sqnr_db
+from trt_quant.verification.measuring import LIMIT_DB, Comparison, sqnr_db
 
 _ROUNDING_KINDS = (
     *("matrix_multiply", "convolution", "deconvolution", "einsum", "attention"),
@@ -87,15 +87,15 @@ def _disturbed_runs(engine: Engine, inputs: Sequence[Tensor]) -> Iterator[list[T
         yield [results[spec.name] for spec in engine.outputs]
 
 
-def _judge(expected: Tensor, actual: Tensor, *disturbed: Tensor) -> Verdict:
+def _judge(expected: Tensor, actual: Tensor, *disturbed: Tensor) -> Comparison:
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         found = (f"{value.dtype} {list(value.shape)}" for value in (actual, expected))
-        return Verdict(-LIMIT_DB, LIMIT_DB, "the plan gives {}, and the simulator {}".format(*found))
+        return Comparison(-LIMIT_DB, LIMIT_DB, "the plan gives {}, and the simulator {}".format(*found))
     agreement, count = sqnr_db(expected, actual), expected.numel()
     if not expected.is_floating_point():
         wrong, *explained = (int((value != expected).sum()) for value in (actual, *disturbed))
         problem = f"{wrong} of {count} integers differ" if wrong > 2 * max(explained, default=0) else None
-        return Verdict(agreement, LIMIT_DB if problem else agreement, problem)
+        return Comparison(agreement, LIMIT_DB if problem else agreement, problem)
     # Twice the noise, and more for a few values, whose error is itself random.
     margin = 20 * math.log10(2 + 6 / math.sqrt(max(count, 1)))
     explained_db = (figure for value in disturbed if (figure := sqnr_db(expected, value)) > -LIMIT_DB)
@@ -103,5 +103,7 @@ def _judge(expected: Tensor, actual: Tensor, *disturbed: Tensor) -> Verdict:
     if required < _INFORMATIVE_DB and count >= _ENOUGH_VALUES:
         size, *sizes = (float(v.double().nan_to_num(0, 0, 0).norm()) for v in (actual, expected, *disturbed))
         if not min(sizes) / 2 <= size <= 2 * max(sizes):
-            return Verdict(agreement, required, f"its norm is {size:.3g}, and the simulator's {sizes[0]:.3g}")
-    return Verdict(agreement, required)
+            return Comparison(
+                agreement, required, f"its norm is {size:.3g}, and the simulator's {sizes[0]:.3g}"
+            )
+    return Comparison(agreement, required)

@@ -30,7 +30,7 @@ from trt_quant.verification.precision import full_precision
 from trt_quant.verification.ties import stable_topk
 
 
-class Recording(NamedTuple):
+class EagerRun(NamedTuple):
     """A run of the model: its output, its values at the probes, and how often each module ran each kind."""
 
     output: Any
@@ -45,7 +45,7 @@ def record(
     wanted: Collection[Probe],
     imposed: Mapping[Probe, Tensor] | None = None,
     softmaxes: Mapping[Probe, Element] | None = None,
-) -> Recording:
+) -> EagerRun:
     """Run the model and copy its `wanted` values to the CPU.
 
     Layers in `imposed` return the given result, and attentions in `softmaxes` round their softmax.
@@ -71,7 +71,7 @@ def record(
                 output = _PathTracker(module, recorder).run(*_bound(module, args, kwargs))
             else:
                 output = module(*args, **kwargs)
-    return Recording(output, recorder.values, recorder.counts)
+    return EagerRun(output, recorder.values, recorder.counts)
 
 
 def record_export_branches(
@@ -79,7 +79,7 @@ def record_export_branches(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     wanted: Collection[Probe],
-    eager: Recording,
+    eager: EagerRun,
     softmaxes: Mapping[Probe, Element],
 ) -> dict[Probe, Tensor] | None:
     """Return the probes' values for a model that runs other layers while it is exported; None for any other.

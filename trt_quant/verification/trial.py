@@ -15,8 +15,8 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.signature.probe import Probe
 from trt_quant.verification.attention import rounded_softmaxes
-from trt_quant.verification.measuring import LIMIT_DB, Verdict, judge
-from trt_quant.verification.recording import Recording, record_export_branches
+from trt_quant.verification.measuring import LIMIT_DB, Comparison, judge
+from trt_quant.verification.recording import EagerRun, record_export_branches
 from trt_quant.verification.replaying import Place, Replay, outputs_by_keys
 
 LAYER_KINDS = ("matmul", "convolution", "attention")
@@ -33,7 +33,7 @@ _NOISE_DRAWS = 8
 class Trial:
     """The verdict at each place, and the network's layers that the model did not run."""
 
-    verdicts: dict[Place, Verdict]
+    verdicts: dict[Place, Comparison]
     missing: list[Probe]
 
     @property
@@ -46,7 +46,7 @@ def run_trial(
     artifact: Artifact,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    recording: Recording,
+    recording: EagerRun,
     probes: Collection[Probe],
 ) -> Trial:
     """Compare the networks with the model's recorded run on these arguments, at the outputs and `probes`."""
@@ -66,7 +66,7 @@ def run_trial(
     return trial
 
 
-def _judge_all(artifact: Artifact, replay: Replay, outputs: dict[Place, Any]) -> dict[Place, Verdict]:
+def _judge_all(artifact: Artifact, replay: Replay, outputs: dict[Place, Any]) -> dict[Place, Comparison]:
     actual = replay.run()
     if (count := len(actual) - len(replay.values)) != len(outputs):
         raise TrtQuantError(
@@ -82,10 +82,10 @@ def _judge_all(artifact: Artifact, replay: Replay, outputs: dict[Place, Any]) ->
             return input_types.get(place.module) or ""
         return ""
 
-    def judge_at(place: Place, tied: Sequence[Any] = (), perturbed: Sequence[Any] = ()) -> Verdict:
+    def judge_at(place: Place, tied: Sequence[Any] = (), perturbed: Sequence[Any] = ()) -> Comparison:
         required = max(by_type, _INT8_LAYER_DB) if input_type(place) == "int8" else by_type
         if place not in expected:
-            return Verdict(-LIMIT_DB, required, "the model has no such output")
+            return Comparison(-LIMIT_DB, required, "the model has no such output")
         # An MX scale is a power of two, so the division is exact and everyone agrees on the ties.
         tied = () if input_type(place).startswith("mx") else tied
         others = ([run[place] for run in runs] for runs in (tied, perturbed))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trt_quant.checkpoints.folder import DOWNLOAD_AGAIN
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import INT4, INT8, WHOLE, Format
 
@@ -119,7 +119,7 @@ class Method:
     def prepare(self, model: nn.Module) -> None:
         """Change the empty model's structure as the library that wrote the checkpoint did."""
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         """Read a layer's quantized parameters, by name. The loader reads the rest as plain tensors."""
         return {}
 

@@ -15,7 +15,7 @@ from trt_quant.checkpoints.methods.base import (
     words_for,
 )
 from trt_quant.checkpoints.methods.own_layout import TABLES
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.formats import (
     FP4,
     FP8,
@@ -205,9 +205,9 @@ class CompressedTensors(Method):
         self.quantizes_kv_cache = self._schemes.quantizes_kv_cache
         self._tables = Settings.read_if_present(settings.file.parent, TABLES)
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         if self._tables and layer.name in self._tables.values and "weight" in layer:
-            return {"weight": Recipe(_packed_again(layer, self._tables.child(layer.name)))}
+            return {"weight": LayerQuantization(_packed_again(layer, self._tables.child(layer.name)))}
         if not (layer.has_codes() or "weight_packed" in layer or "weight_scale" in layer):
             return {}
         scheme = self._schemes.of(layer)
@@ -221,7 +221,7 @@ class CompressedTensors(Method):
         input = self._activations(layer, "input", inputs, order)
         if input is None and order is not None:
             input = InputQuantizer(order=order)
-        return {"weight": Recipe(weight, input, self._activations(layer, "output", outputs, None))}
+        return {"weight": LayerQuantization(weight, input, self._activations(layer, "output", outputs, None))}
 
     def _activations(
         self, layer: QuantizedLayer, side: str, args: Settings, order: Tensor | None

@@ -8,7 +8,7 @@ from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.shards import FLOAT_TYPES
 from trt_quant.detection.experts.routed import is_experts, projections_of
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.formats import FP8, MXFP8, PER_ROW, WHOLE, Format, InputQuantizer, PackedWeight, RuntimeScale
 
 _ONLY = {"fmt": "e4m3", "expert_dtype": "fp8"}
@@ -34,7 +34,7 @@ class Fp8(Method):
         self._in_powers_of_two = settings.get("scale_fmt", str, "float") == "ue8m0"
         self.quantizes_kv_cache = bool(settings.values.get("kv_cache_scheme"))
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         if is_experts(layer.module):
             return {
                 name: self._read(layer, name, f"{name}_scale_inv", f"{name}_activation_scale")
@@ -51,7 +51,9 @@ class Fp8(Method):
             )
         }
 
-    def _read(self, layer: QuantizedLayer, name: str, scale_name: str, input_scale_name: str) -> Recipe:
+    def _read(
+        self, layer: QuantizedLayer, name: str, scale_name: str, input_scale_name: str
+    ) -> LayerQuantization:
         empty = layer.module.get_parameter(name)
         shape, stored = tuple(empty.shape), layer.stored_shape(scale_name)
         block = self._block or (PER_ROW if shape[-2] in stored[-2:] and len(shape) == 2 else (WHOLE, WHOLE))
@@ -67,7 +69,7 @@ class Fp8(Method):
         weight = PackedWeight(
             layer.take(name, shape, ["F8_E4M3"]), scale, None, None, shape, format, empty.dtype
         )
-        return Recipe(weight, self._input(layer, input_scale_name))
+        return LayerQuantization(weight, self._input(layer, input_scale_name))
 
     def _input(self, layer: QuantizedLayer, scale_name: str) -> InputQuantizer | None:
         if self._is_static:

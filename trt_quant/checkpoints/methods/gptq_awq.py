@@ -19,7 +19,7 @@ from trt_quant.checkpoints.methods.base import (
     words_for,
 )
 from trt_quant.checkpoints.skeleton import as_linear
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.formats import WHOLE, InputQuantizer, PackedWeight, attach_input_quantizer
 
 # The nibble of an AWQ word that holds each of its eight outputs.
@@ -43,7 +43,7 @@ class Gptq(Method):
         self._zeros_are_less_one = layout.lower() == "gptq"
         self._by_gptqmodel = "gptqmodel" in str(settings.child("meta").values.get("quantizer"))
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         if not _is_quantized(layer):
             return {}
         settings = self._settings_for(layer)
@@ -57,9 +57,9 @@ class Gptq(Method):
         if order is None:
             if settings.get("desc_act", bool, False) and group_size != WHOLE and "g_idx" not in layer:
                 raise layer.error("g_idx", "is missing, though desc_act is true")
-            return {"weight": Recipe(_weight(layer, codes, zeros.T, bits, group_size))}
+            return {"weight": LayerQuantization(_weight(layer, codes, zeros.T, bits, group_size))}
         weight = _weight(layer, codes[:, order], zeros.T, bits, group_size)
-        return {"weight": Recipe(weight, InputQuantizer(order=order))}
+        return {"weight": LayerQuantization(weight, InputQuantizer(order=order))}
 
     def _settings_for(self, layer: QuantizedLayer) -> Settings:
         """Return the layer's settings, with the first matching override in ``dynamic`` applied."""
@@ -98,7 +98,7 @@ class Awq(Method):
     def prepare(self, model: nn.Module) -> None:
         self._widths = {size for weight in model.parameters() if weight.dim() == 2 for size in weight.shape}
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         if not _is_quantized(layer):
             if list(layer.keys) == ["scales"] and not list(layer.module.parameters()):
                 self._divide_activation(layer)
@@ -111,7 +111,7 @@ class Awq(Method):
             return nibbles[..., _AWQ_NIBBLES].flatten(1)[:, :rows].T
 
         codes, zeros = fields("qweight", columns), fields("qzeros", _group_count(layer, self._group_size))
-        return {"weight": Recipe(_weight(layer, codes, zeros, 4, self._group_size))}
+        return {"weight": LayerQuantization(_weight(layer, codes, zeros, 4, self._group_size))}
 
     def _divide_activation(self, layer: QuantizedLayer) -> None:
         """AWQ can't fold a scale through an activation function, so it divides the function's result."""
@@ -160,7 +160,7 @@ class AutoRound(Method):
         _check_scheme(settings)
         self._settings, self._layout = settings, layout
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         if "qweight" not in layer:
             return {}
         own = self._settings_for(layer)

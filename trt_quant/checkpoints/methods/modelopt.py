@@ -11,7 +11,7 @@ from torch import nn
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.skeleton import as_linear
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.formats import (
     FP4,
     FP8,
@@ -89,7 +89,7 @@ class ModelOpt(Method):
         for module in model.modules():
             as_linear(module)
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         lost_its_weight = "weight_scale" in layer and "weight" not in layer
         if not (layer.has_codes() or lost_its_weight):
             return {}
@@ -102,7 +102,7 @@ class ModelOpt(Method):
         if algorithm.weight.element == INT4 and algorithm.input is not None:
             # The scale with which W4A8 kernels carry the dequantized weight in FP8. It cancels out.
             layer.positive_scalar("weight_scale_2")
-        return {"weight": Recipe(weight, self._input(layer, algorithm.input))}
+        return {"weight": LayerQuantization(weight, self._input(layer, algorithm.input))}
 
     def _input(self, layer: QuantizedLayer, format: Format | None) -> InputQuantizer | None:
         pre_scale = layer.scale("pre_quant_scale", layer.shape[1:2]) if "pre_quant_scale" in layer else None

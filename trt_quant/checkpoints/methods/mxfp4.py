@@ -6,7 +6,7 @@ from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.detection.experts.packed import ExpertWeights, as_expert_weights
 from trt_quant.detection.experts.routed import is_experts, projections_of
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.formats import MXFP4, PackedWeight
 
 
@@ -14,9 +14,9 @@ class Mxfp4(Method):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         names = projections_of(layer.module) if is_experts(layer.module) else ()
-        return {name: Recipe(_read(layer, name)) for name in names if f"{name}_blocks" in layer}
+        return {name: LayerQuantization(_read(layer, name)) for name in names if f"{name}_blocks" in layer}
 
 
 def _read(layer: QuantizedLayer, name: str) -> ExpertWeights:

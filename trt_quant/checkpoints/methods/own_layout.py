@@ -15,7 +15,7 @@ from trt_quant.checkpoints.skeleton import as_linear
 from trt_quant.common.text import first_line
 from trt_quant.detection.experts.packed import as_expert_weights
 from trt_quant.detection.experts.routed import is_experts
-from trt_quant.detection.torchao.tensors import Recipe
+from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, state
 from trt_quant.formats.attach import PACKED_SUFFIX
@@ -123,7 +123,7 @@ class OwnLayout(Method):
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 raise self._blocks.error(path, f"can't be read ({first_line(error)})") from error
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         recipes = {}
         for parameter, entry in self._layers.child(layer.name).values.items():
 
@@ -142,5 +142,5 @@ class OwnLayout(Method):
                 weight = as_expert_weights(
                     weight, weight.shape[0], transposed=bool(layer.module.is_transposed)
                 )
-            recipes[parameter] = Recipe(weight, quantizer)
+            recipes[parameter] = LayerQuantization(weight, quantizer)
         return recipes

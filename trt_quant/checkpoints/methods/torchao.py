@@ -11,7 +11,7 @@ from trt_quant.checkpoints.names import Names
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.common.text import first_line
 from trt_quant.detection.torchao.parts import TensorParts
-from trt_quant.detection.torchao.tensors import Recipe, read_parts
+from trt_quant.detection.torchao.tensors import LayerQuantization, read_parts
 from trt_quant.errors import TrtQuantError
 
 
@@ -37,7 +37,7 @@ class TorchAO(Method):
                 if described.get("_type", str) != "Tensor":
                     self._subclasses[names.module(name)][name.rpartition(".")[2]] = described
 
-    def read(self, layer: QuantizedLayer) -> dict[str, Recipe]:
+    def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
         return {
             parameter: _read(layer, parameter, described)
             for parameter, described in self._subclasses.get(layer.name, {}).items()
@@ -46,7 +46,7 @@ class TorchAO(Method):
         }
 
 
-def _read(layer: QuantizedLayer, parameter: str, described: Settings) -> Recipe:
+def _read(layer: QuantizedLayer, parameter: str, described: Settings) -> LayerQuantization:
     components = described.strings("_tensor_data_names")
     for component in components:
         if components.count(component) > 1:

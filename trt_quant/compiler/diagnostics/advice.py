@@ -11,7 +11,7 @@ from torch import fx
 
 from trt_quant.common.text import format_bytes
 from trt_quant.compiler.diagnostics import reporting
-from trt_quant.compiler.diagnostics.context import Scene
+from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.modes import unfit_attention
 from trt_quant.ir import dataflow
 from trt_quant.ir.graph import fake_of, module_path
@@ -52,8 +52,8 @@ _TOLERANCE = 1.25
 _SPREAD_ROWS, _SPREAD_COPIES = 512, 3
 
 
-def graph_breaks(scene: Scene) -> Iterator[Advice]:
-    for node, reason in sorted(scene.partition.reasons.items()):
+def graph_breaks(context: DiagnosticContext) -> Iterator[Advice]:
+    for node, reason in sorted(context.partition.reasons.items()):
         if node.target is operator.getitem or hasattr(fake_of(node), "node"):
             continue
         if reason.cause in (Cause.EXCLUDED_OPERATOR, Cause.EXCLUDED_MODULE, Cause.SMALL_BLOCK):
@@ -61,16 +61,16 @@ def graph_breaks(scene: Scene) -> Iterator[Advice]:
         else:
             change = "Write this step with other operators, or move it out of the compiled model."
         problem = f"PyTorch runs {node.target}, and nothing fuses across it: {reason}."
-        yield from scene.advice(node, "graph_break", problem, change)
+        yield from context.advice(node, "graph_break", problem, change)
 
 
-def emulated_layers(scene: Scene) -> Iterator[Advice]:
-    for node, (layer, *_) in scene.decisions.items():
+def emulated_layers(context: DiagnosticContext) -> Iterator[Advice]:
+    for node, (layer, *_) in context.decisions.items():
         if layer.mode == "emulated" and layer.reason is not None:
             kind, change = _REMEDIES.get(layer.reason.cause, ("emulated", _SYMMETRIC))
             if layer.reason.cause is Cause.SEPARATE_DEQUANTIZE:
-                change = _instead_of_separate_dequantize(layer, scene.toolchain)
-            yield from scene.advice(node, kind, f"It computes in float: {layer.reason}.", change)
+                change = _instead_of_separate_dequantize(layer, context.toolchain)
+            yield from context.advice(node, kind, f"It computes in float: {layer.reason}.", change)
 
 
 def _instead_of_separate_dequantize(layer: Decision, toolchain: Toolchain) -> str:
@@ -85,76 +85,78 @@ def _instead_of_separate_dequantize(layer: Decision, toolchain: Toolchain) -> st
     )
 
 
-def lone_operands(scene: Scene) -> Iterator[Advice]:
-    for node, layer in scene.in_mode("float"):
+def lone_operands(context: DiagnosticContext) -> Iterator[Advice]:
+    for node, layer in context.in_mode("float"):
         if layer.reason:
             problem = (
                 "Only some of its operands are quantized, so it pays for rounding and computes in float."
             )
-            yield from scene.advice(node, "one_operand", problem, "Quantize all its operands, or none.")
-    for node, layer in scene.in_mode("weight_only"):
+            yield from context.advice(node, "one_operand", problem, "Quantize all its operands, or none.")
+    for node, layer in context.in_mode("weight_only"):
         # A matmul of few rows waits for its weight, so there the smaller weight is the whole gain.
-        is_short = layer.kind != "convolution" and rows_of(scene, node) < limits.COMPUTE_BOUND_ROWS
-        if scene.flow.layers or not is_short:
+        is_short = layer.kind != "convolution" and rows_of(context, node) < limits.COMPUTE_BOUND_ROWS
+        if context.flow.layers or not is_short:
             problem = "Only its weight is quantized, which saves bytes but no arithmetic."
             change = "For speed, quantize its input and its weight to the same format: INT8, FP8 or NVFP4."
-            yield from scene.advice(node, "one_operand", problem, change)
+            yield from context.advice(node, "one_operand", problem, change)
 
 
-def rows_of(scene: Scene, node: fx.Node) -> int:
+def rows_of(context: DiagnosticContext, node: fx.Node) -> int:
     """Return how many times a matmul uses each value of its weight."""
-    weights = (fake_of(argument) for argument in node.all_input_nodes if argument not in scene.flow.depths)
+    weights = (fake_of(argument) for argument in node.all_input_nodes if argument not in context.flow.depths)
     size = max((weight.numel() for weight in weights if isinstance(weight, torch.Tensor)), default=0)
-    return scene.multiply_adds(node) // size if size else 0
+    return context.multiply_adds(node) // size if size else 0
 
 
-def unfused_attention(scene: Scene) -> Iterator[Advice]:
-    for node, layer in scene.in_mode("native"):
-        if layer.kind == "attention" and len(scene.launches.computing(node)) > 1:
-            problem = f"{scene.toolchain.name} runs it as separate matmuls, and writes its scores to memory."
-            yield from scene.advice(node, "unfused_attention", problem, _FLOAT_ATTENTION)
-    for softmax in (node for node in scene.flow.depths if operator_of(node) == "softmax"):
-        first = scene.nearest_layer(softmax)
+def unfused_attention(context: DiagnosticContext) -> Iterator[Advice]:
+    for node, layer in context.in_mode("native"):
+        if layer.kind == "attention" and len(context.launches.computing(node)) > 1:
+            problem = (
+                f"{context.toolchain.name} runs it as separate matmuls, and writes its scores to memory."
+            )
+            yield from context.advice(node, "unfused_attention", problem, _FLOAT_ATTENTION)
+    for softmax in (node for node in context.flow.depths if operator_of(node) == "softmax"):
+        first = context.nearest_layer(softmax)
         after = dataflow.consumers(
-            softmax, lambda user: scene.is_quantizer(user) or operator_of(user) == "where"
+            softmax, lambda user: context.is_quantizer(user) or operator_of(user) == "where"
         )
-        second = next((user for _, user in after if user in scene.layers), None)
-        if first is None or second is None or any(scene.layers[n].weight_bytes for n in (first, second)):
+        second = next((user for _, user in after if user in context.layers), None)
+        if first is None or second is None or any(context.layers[n].weight_bytes for n in (first, second)):
             continue
-        modes = [scene.layers[node].mode for node in (first, second)]
+        modes = [context.layers[node].mode for node in (first, second)]
         if modes == ["native", "native"] and fake_of(first.args[1]).dim() > 1:
             keys = fake_of(first.args[1]).shape[-2:][::-1]
-            if reason := unfit_attention(first, scene.layers[first].weight.name, keys, scene.ranges):
+            if reason := unfit_attention(first, context.layers[first].weight.name, keys, context.ranges):
                 kind, change = _REMEDIES[reason.cause]
-                yield from scene.advice(first, kind, f"{reason}.", change, [first, second])
+                yield from context.advice(first, kind, f"{reason}.", change, [first, second])
         elif modes.count("native") == 1:
             problem = (
                 "Only one of the attention's two matmuls is quantized, so they can't fuse into one kernel."
             )
             change = "Quantize the query, key, value and softmax, or none of them."
-            yield from scene.advice(first, "unfused_attention", problem, change, [first, second])
+            yield from context.advice(first, "unfused_attention", problem, change, [first, second])
 
 
-def fp32_remainder(scene: Scene) -> Iterator[Advice]:
-    if not (scene.flow.layers or scene.has_packed_weights):
+def fp32_remainder(context: DiagnosticContext) -> Iterator[Advice]:
+    if not (context.flow.layers or context.has_packed_weights):
         return
-    for node, layer in scene.in_mode("float", "weight_only", "emulated"):
+    for node, layer in context.in_mode("float", "weight_only", "emulated"):
         # The type in the user's model counts, since lowering upcasts some 16-bit layers.
-        if node not in scene.flow.layers and layer.weight.dtype == torch.float32:
-            yield from scene.advice(node, "fp32_remainder", "It computes in FP32.", _TO_16_BITS)
+        if node not in context.flow.layers and layer.weight.dtype == torch.float32:
+            yield from context.advice(node, "fp32_remainder", "It computes in FP32.", _TO_16_BITS)
     # A 16-bit model that upcasts a norm or a softmax does so on purpose.
-    types = {getattr(fake_of(node), "dtype", None) for node in scene.flow.depths}
+    types = {getattr(fake_of(node), "dtype", None) for node in context.flow.depths}
     if types.isdisjoint((torch.float16, torch.bfloat16)):
-        for node in scene.flow.depths:
+        for node in context.flow.depths:
             if operator_of(node).endswith(("layer_norm", "group_norm", "rms_norm", "softmax")):
                 problem = "A norm or softmax reads and writes FP32 between the quantized layers."
-                yield from scene.advice(node, "fp32_remainder", problem, _TO_16_BITS)
+                yield from context.advice(node, "fp32_remainder", problem, _TO_16_BITS)
 
 
-def float_skips(scene: Scene) -> Iterator[Advice]:
-    for residual in scene.flow.residuals():
-        if not scene.is_quantizer(_origin(residual.skip, through_selections=True)):
-            yield from scene.advice(
+def float_skips(context: DiagnosticContext) -> Iterator[Advice]:
+    for residual in context.flow.residuals():
+        if not context.is_quantizer(_origin(residual.skip, through_selections=True)):
+            yield from context.advice(
                 residual.add,
                 "float_skip",
                 "The skip input of its residual add is float, so that value is stored both in float and "
@@ -164,45 +166,45 @@ def float_skips(scene: Scene) -> Iterator[Advice]:
             )
 
 
-def unfused_pairs(scene: Scene) -> Iterator[Advice]:
-    skips = {residual.skip for residual in scene.flow.residuals()}
-    found = [quantizer for quantizer in quantizers(scene.graph) if quantizer.node in scene.flow.depths]
-    used = [quantizer for quantizer in found if _is_used(scene, quantizer.node, skips)]
+def unfused_pairs(context: DiagnosticContext) -> Iterator[Advice]:
+    skips = {residual.skip for residual in context.flow.residuals()}
+    found = [quantizer for quantizer in quantizers(context.graph) if quantizer.node in context.flow.depths]
+    used = [quantizer for quantizer in found if _is_used(context, quantizer.node, skips)]
     for quantizer in found:
         # Lowering gives each layer its own copy of a quantizer, and the copies share one quantize.
         if quantizer in used or any(_is_copy(quantizer, other) for other in used):
             continue
-        layer = scene.nearest_layer(quantizer.node)
+        layer = context.nearest_layer(quantizer.node)
         problem = "A Q/DQ pair here feeds no convolution, matmul or skip input, so it only adds work."
         change = "Remove it. Quantize a layer's inputs, and leave its result alone."
         named = quantizer.node if module_path(quantizer.node) or layer is None else layer
-        for advice in scene.advice(named, "unfused_qdq", problem, change, [layer]):
-            yield dataclasses.replace(advice, estimated_ms=scene.estimate_ms(quantizer.node))
+        for advice in context.advice(named, "unfused_qdq", problem, change, [layer]):
+            yield dataclasses.replace(advice, estimated_ms=context.estimate_ms(quantizer.node))
 
 
-def _is_used(scene: Scene, node: fx.Node, skips: set[fx.Node]) -> bool:
+def _is_used(context: DiagnosticContext, node: fx.Node, skips: set[fx.Node]) -> bool:
     """Whether a quantized layer or a quantized add reads the quantizer's result.
 
     A layer that gains nothing from it has advice of its own.
     """
-    if marks(node).emulated or node in scene.partition.reasons:
+    if marks(node).emulated or node in context.partition.reasons:
         return True
     for operand, user in dataflow.consumers(node, dataflow.selects_values):
-        if user in scene.layers or (operand in skips and operator_of(user) == "add"):
+        if user in context.layers or (operand in skips and operator_of(user) == "add"):
             return True
         # TensorRT drops a dequantize that meets a quantize, across what commutes with both.
-        if scene.is_quantizer(user) and _origin(operand) is not node:
+        if context.is_quantizer(user) and _origin(operand) is not node:
             return True
         has_kernel = dataflow.averages_values(user) or operator_of(user) == "add"
-        if has_kernel and _is_between_pairs(scene, user):
+        if has_kernel and _is_between_pairs(context, user):
             return True
     return False
 
 
-def _is_between_pairs(scene: Scene, node: fx.Node) -> bool:
+def _is_between_pairs(context: DiagnosticContext, node: fx.Node) -> bool:
     after = dataflow.consumers(node, lambda user: operator_of(user) == "relu")
-    before = [_origin(operand, through_selections=True) for operand in scene.flow.activations(node)]
-    return all(map(scene.is_quantizer, before)) and any(scene.is_quantizer(user) for _, user in after)
+    before = [_origin(operand, through_selections=True) for operand in context.flow.activations(node)]
+    return all(map(context.is_quantizer, before)) and any(context.is_quantizer(user) for _, user in after)
 
 
 def _is_copy(first: Quantizer, second: Quantizer) -> bool:
@@ -215,29 +217,31 @@ def _origin(node: fx.Node, *, through_selections: bool = False) -> fx.Node:
     return node
 
 
-def wide_weights(scene: Scene) -> Iterator[Advice]:
-    if not scene.has_packed_weights:
+def wide_weights(context: DiagnosticContext) -> Iterator[Advice]:
+    if not context.has_packed_weights:
         return
-    size, weights = sum(map(len, scene.plans)), reporting.weight_bytes(scene.graph)
-    kernels = sum(plan.count(_KERNEL) + 1 for plan in scene.plans)
-    if not scene.toolchain.rtx:
+    size, weights = sum(map(len, context.plans)), reporting.weight_bytes(context.graph)
+    kernels = sum(plan.count(_KERNEL) + 1 for plan in context.plans)
+    if not context.toolchain.rtx:
         # Its plans hold compiled kernels, which are taken to be no larger than their source.
-        kernels = scene.launches.cost.launches if scene.launches.cost else len(scene.graph.fx.nodes)
-    explained = weights + kernels * limits.KERNEL_SOURCE_BYTES + _spread_constants(scene)
+        kernels = context.launches.cost.launches if context.launches.cost else len(context.graph.fx.nodes)
+    explained = weights + kernels * limits.KERNEL_SOURCE_BYTES + _spread_constants(context)
     if size > explained + weights * (_TOLERANCE - 1):
-        packed = [node for node, layer in scene.layers.items() if layer.weight_bytes and layer.weight.format]
+        packed = [
+            node for node, layer in context.layers.items() if layer.weight_bytes and layer.weight.format
+        ]
         yield Advice(
             "",
             "wide_weights",
-            sum(map(scene.multiply_adds, packed)) / max(sum(map(scene.multiply_adds, scene.layers)), 1),
+            sum(map(context.multiply_adds, packed)) / max(sum(map(context.multiply_adds, context.layers)), 1),
             f"Some weights are stored wide: the plan takes {format_bytes(size)}, where the packed weights "
             f"and the kernels explain {format_bytes(explained)}.",
             "Try INT8 weights with a scale for each channel, or a newer TensorRT.",
         )
 
 
-def _spread_constants(scene: Scene) -> int:
-    results = (fake_of(node) for node in scene.layers if 0 < rows_of(scene, node) < _SPREAD_ROWS)
+def _spread_constants(context: DiagnosticContext) -> int:
+    results = (fake_of(node) for node in context.layers if 0 < rows_of(context, node) < _SPREAD_ROWS)
     return _SPREAD_COPIES * sum(result.nbytes for result in results if isinstance(result.numel(), int))
 
 
@@ -253,6 +257,8 @@ _CHECKS = (
 )
 
 
-def advise(scene: Scene) -> list[Advice]:
+def advise(context: DiagnosticContext) -> list[Advice]:
     """Return the advice of all checks, with the most estimated time first."""
-    return sorted((advice for check in _CHECKS for advice in check(scene)), key=lambda one: -one.estimated_ms)
+    return sorted(
+        (advice for check in _CHECKS for advice in check(context)), key=lambda one: -one.estimated_ms
+    )

@@ -21,7 +21,7 @@ from trt_quant.report import Advice
 from trt_quant.targets.toolchain import Toolchain
 
 
-class Scene:
+class DiagnosticContext:
     """A finished compilation, as the checks see it.
 
     Attributes:

@@ -26,7 +26,7 @@ from trt_quant.runtime.engine import Engine
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.targets.cost import data_sheet
 from trt_quant.targets.toolchain import Toolchain
-from trt_quant.upstream.kernel_list import FLOAT_TYPES, KernelList, ListedKernel, Operand
+from trt_quant.upstream.kernel_list import FLOAT_TYPES, KernelList, KernelOperand, ListedKernel
 
 _COMPUTING = ("matmul", "convolution", "attention")
 
@@ -41,7 +41,7 @@ class Launch:
     multiply_adds: int
 
     @property
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[KernelOperand]:
         """The kernel's two main operands: the first input, and the largest of the rest."""
         first, *rest = *self.kernel.inputs, *self.kernel.constants
         # An attention's mask may be larger than its keys.
@@ -192,7 +192,7 @@ def at_optimum(
         for spec in inputs
     }
 
-    def resolve(operand: Operand, likely: list[Any], others: list[Any]) -> Operand:
+    def resolve(operand: KernelOperand, likely: list[Any], others: list[Any]) -> KernelOperand:
         if -1 not in operand.shape:
             return operand
         if known.get(operand.name, (None,))[0] != operand.count:
@@ -224,13 +224,13 @@ def _open_shapes(nodes: Iterable[fx.Node]) -> list[Any]:
     return [shape for shape in shapes if not all(isinstance(size, int) for size in shape)]
 
 
-def _count(operand: Operand, likely: list[Any], others: list[Any], ranges: SymbolRanges) -> int:
+def _count(operand: KernelOperand, likely: list[Any], others: list[Any], ranges: SymbolRanges) -> int:
     """Return the operand's number of values, from the candidate shape that is most like its own.
 
     The `likely` shapes are those at the kernel's boundary. One of the `others` must fit better than they do.
     """
 
-    def likeness(shape: Any) -> tuple[bool, ...]:
+    def metadata(shape: Any) -> tuple[bool, ...]:
         fixed, varying = _fixed_count(shape), sum(not isinstance(size, int) for size in shape)
         is_equal, is_merged = fixed == operand.count, fixed % max(operand.count, 1) == 0
         listed = operand.shape.count(-1)
@@ -243,13 +243,13 @@ def _count(operand: Operand, likely: list[Any], others: list[Any], ranges: Symbo
 
     if not (candidates := [*likely, *others]):
         return operand.count
-    index = max(range(len(candidates)), key=lambda index: likeness(candidates[index]))
+    index = max(range(len(candidates)), key=lambda index: metadata(candidates[index]))
     best = candidates[index]
     if index < len(likely):
         # Two operands of one pattern, such as queries and keys, are two different values.
         likely.append(likely.pop(index))
     whole = math.prod(map(ranges.optimum, best))
-    return whole if any(likeness(best)[:3]) else operand.count * whole // max(_fixed_count(best), 1)
+    return whole if any(metadata(best)[:3]) else operand.count * whole // max(_fixed_count(best), 1)
 
 
 def _fixed_count(shape: Iterable[Any]) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, fx
 
-from trt_quant.compiler.diagnostics.context import Scene
+from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.launches import Launch
 from trt_quant.compiler.partition import Partition
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
@@ -22,7 +22,7 @@ from trt_quant.report.kernels import Cost
 from trt_quant.report.layer import Advice
 from trt_quant.report.text import group_advice
 from trt_quant.targets.cost import LAUNCH_MS
-from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, Operand
+from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, KernelOperand
 
 _NAMES_IN_A_MESSAGE = 8
 
@@ -68,14 +68,16 @@ def weight_bytes(graph: Graph) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def check(scene: Scene, advice: Sequence[Advice], fp16_cost: Cost | None, *, require_native: bool) -> None:
+def check(
+    context: DiagnosticContext, advice: Sequence[Advice], fp16_cost: Cost | None, *, require_native: bool
+) -> None:
     """Give one warning for all emulated layers and for an engine that should be no faster than FP16.
 
     With `require_native`, raise for emulated layers, and for quantized ones that are left to PyTorch.
     """
     missed = [
         layer
-        for decisions in scene.decisions.values()
+        for decisions in context.decisions.values()
         for layer in decisions
         if layer.mode == "emulated" or (require_native and layer.mode == "torch" and layer.weight.format)
     ]
@@ -89,23 +91,23 @@ def check(scene: Scene, advice: Sequence[Advice], fp16_cost: Cost | None, *, req
         f"{count} emulated: the same numbers, but computed in float. "
         f"{_by_reason(missed, _NAMES_IN_A_MESSAGE)}."
     ] * bool(missed)
-    if (fp16_ms := no_faster_than_fp16(scene, fp16_cost)) and (cost := scene.launches.cost):
+    if (fp16_ms := no_faster_than_fp16(context, fp16_cost)) and (cost := context.launches.cost):
         sentences.append(
             f"The engine should be no faster than FP16: an estimated {cost.estimated_ms:.3g} ms against "
-            f"{fp16_ms:.3g} ms, on the {cost.gpu}. {_first_change(scene, advice)}"
+            f"{fp16_ms:.3g} ms, on the {cost.gpu}. {_first_change(context, advice)}"
         )
     if sentences:
         warnings.warn(" ".join(sentences), TrtQuantWarning, stacklevel=2)
 
 
-def _first_change(scene: Scene, advice: Sequence[Advice]) -> str:
+def _first_change(context: DiagnosticContext, advice: Sequence[Advice]) -> str:
     """Say what to change for speed: the advice with the most estimated time, if there is any."""
     if advice:
         entry, _, _, names = group_advice(advice)[0]
         return (
             f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {entry.problem} {entry.change}"
         )
-    if scene.flow.layers:
+    if context.flow.layers:
         return "At these shapes, quantizing activations costs more than it saves. Quantize only the weights."
     return "At these shapes the weights are a small part of the work. Keep FP16, unless memory is short."
 
@@ -119,14 +121,16 @@ def _by_reason(layers: Sequence[Decision], most: int | None) -> str:
     return "; ".join(causes)
 
 
-def no_faster_than_fp16(scene: Scene, fp16_cost: Cost | None) -> float | None:
+def no_faster_than_fp16(context: DiagnosticContext, fp16_cost: Cost | None) -> float | None:
     """Return FP16's estimated time, if the model is quantized and its engines' is no shorter."""
-    launches, cost = scene.launches, scene.launches.cost
-    if cost is None or not (scene.has_packed_weights or scene.flow.layers):
+    launches, cost = context.launches, context.launches.cost
+    if cost is None or not (context.has_packed_weights or context.flow.layers):
         return None
     if fp16_cost is None:
         times = [
-            _in_fp16_ms(scene, launch) for launch in launches.all if not _only_quantizing_needs(scene, launch)
+            _in_fp16_ms(context, launch)
+            for launch in launches.all
+            if not _only_quantizing_needs(context, launch)
         ]
         fp16_ms, count = sum(times), len(times)
     else:
@@ -136,8 +140,8 @@ def no_faster_than_fp16(scene: Scene, fp16_cost: Cost | None) -> float | None:
     return fp16_ms if matters and cost.estimated_ms >= fp16_ms * (1 - 1e-9) else None
 
 
-def _in_fp16_ms(scene: Scene, launch: Launch) -> float:
-    def halved(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+def _in_fp16_ms(context: DiagnosticContext, launch: Launch) -> float:
+    def halved(operands: Sequence[KernelOperand]) -> tuple[KernelOperand, ...]:
         return tuple(
             one._replace(type="float16") if one.type in (*PACKED_TYPES, *FLOAT_TYPES) else one
             for one in operands
@@ -150,25 +154,25 @@ def _in_fp16_ms(scene: Scene, launch: Launch) -> float:
         constants=halved(kernel.constants),
         outputs=halved(kernel.outputs),
     )
-    return scene.launches.gpu.estimate_ms(kernel.bytes_moved, launch.multiply_adds)
+    return context.launches.gpu.estimate_ms(kernel.bytes_moved, launch.multiply_adds)
 
 
-def _only_quantizing_needs(scene: Scene, launch: Launch) -> bool:
+def _only_quantizing_needs(context: DiagnosticContext, launch: Launch) -> bool:
     """Whether the FP16 engine would have no such kernel."""
     if launch.layers or not launch.nodes:
         return False
 
     def is_quantization(node: fx.Node) -> bool:
-        return node.target is DEQUANTIZE or scene.is_quantizer(node)
+        return node.target is DEQUANTIZE or context.is_quantizer(node)
 
     def is_epilogue(node: fx.Node) -> bool:
         name = operator_of(node)
-        return node in scene.decisions or name in _FUSED_OR_GONE or "batch_norm" in name
+        return node in context.decisions or name in _FUSED_OR_GONE or "batch_norm" in name
 
     # Attention needs its heads laid out in any format, and a gate has two inputs.
     is_layout = any(operator_of(node) == "permute" for node in launch.nodes)
     is_gate = any(
-        operator_of(node) == "mul" and len(scene.flow.activations(node)) > 1 and not _is_scaling(node)
+        operator_of(node) == "mul" and len(context.flow.activations(node)) > 1 and not _is_scaling(node)
         for node in launch.nodes
     )
     return not (is_layout or is_gate) and all(

@@ -30,7 +30,7 @@ _FLOAT_TYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LayerQuantization:
     """How one layer is quantized: it computes ``output(op(input(x), weight()))``.
 
     An embedding ignores `input`.
@@ -47,12 +47,12 @@ def is_torchao_tensor(tensor: object) -> bool:
     )
 
 
-def read_tensor(tensor: Tensor, where: str) -> Recipe:
+def read_tensor(tensor: Tensor, where: str) -> LayerQuantization:
     """Read a live torchao tensor. The result shares its memory where the layouts agree."""
     return read_parts(TensorParts.of_tensor(tensor), where)
 
 
-def read_parts(parts: TensorParts, where: str) -> Recipe:
+def read_parts(parts: TensorParts, where: str) -> LayerQuantization:
     """Read a torchao tensor's parts. `where` names the tensor in errors."""
     try:
         if parts.kind not in _READERS:
@@ -84,7 +84,7 @@ def _readable_packing(kind: str) -> str:
     return f"Use a config that gives one of {', '.join(_READERS)}."
 
 
-def _int8(parts: TensorParts) -> Recipe:
+def _int8(parts: TensorParts) -> LayerQuantization:
     tensors = parts.tensors
     quantizer = activations.int8(
         parts.attributes.get("act_quant_kwargs"),
@@ -92,19 +92,21 @@ def _int8(parts: TensorParts) -> Recipe:
         tensors.get("act_quant_zero_point"),
         tensors.get("act_pre_scale"),
     )
-    return Recipe(_unpacked_weight(parts, INT8, torch.int8), quantizer)
+    return LayerQuantization(_unpacked_weight(parts, INT8, torch.int8), quantizer)
 
 
-def _intx(parts: TensorParts) -> Recipe:
+def _intx(parts: TensorParts) -> LayerQuantization:
     narrow = parts.attributes["target_dtype"] in ("int1", "int2", "int3", "int4")
     weight = _unpacked_weight(parts, INT4 if narrow else INT8, torch.int8)
-    return Recipe(weight, activations.intx(parts.attributes["activation_quantization"], weight.dtype))
+    return LayerQuantization(
+        weight, activations.intx(parts.attributes["activation_quantization"], weight.dtype)
+    )
 
 
-def _float8(parts: TensorParts) -> Recipe:
+def _float8(parts: TensorParts) -> LayerQuantization:
     tensors, attributes = parts.tensors, parts.attributes
     activations.require_e4m3(str(tensors["qdata"].dtype).removeprefix("torch."))
-    return Recipe(
+    return LayerQuantization(
         _unpacked_weight(parts, FP8, torch.float8_e4m3fn),
         activations.float8(attributes.get("act_quant_kwargs"), tensors.get("act_quant_scale")),
         activations.float8(attributes.get("output_act_quant_kwargs"), tensors.get("output_act_quant_scale")),
@@ -125,7 +127,7 @@ def _unpacked_weight(parts: TensorParts, element: Element, stored: torch.dtype) 
     return PackedWeight.from_codes(codes, scale, format, dtype, zero_point=zero_point)
 
 
-def _int4(parts: TensorParts) -> Recipe:
+def _int4(parts: TensorParts) -> LayerQuantization:
     payload, shape = _codes(parts, torch.int8, torch.uint8), tuple(parts.attributes["shape"])
     if payload.shape != (*shape[:-1], shape[-1] // 2) or parts.attributes["block_size"][-2] != 1:
         raise _transposed(parts)
@@ -133,13 +135,13 @@ def _int4(parts: TensorParts) -> Recipe:
     scale, offset = (parts.tensors[name].mT.contiguous() for name in ("scale", "zero_point"))
     format = Format(INT4, _block(parts.attributes["block_size"], shape))
     _check_scales(format, shape, scale=scale, zero_point=offset)
-    return Recipe(
+    return LayerQuantization(
         PackedWeight(payload, scale, None, offset, shape, format, scale.dtype),
         activations.int4(parts.attributes.get("activation_dtype"), parts.tensors.get("act_pre_scale")),
     )
 
 
-def _nvfp4(parts: TensorParts) -> Recipe:
+def _nvfp4(parts: TensorParts) -> LayerQuantization:
     attributes, tensors = parts.attributes, parts.tensors
     global_scale = tensors.get("per_tensor_scale")
     if global_scale is not None and global_scale.numel() > 1:
@@ -147,15 +149,15 @@ def _nvfp4(parts: TensorParts) -> Recipe:
             "NVFP4 with a global scale for each expert can't be read",
             remedy="Quantize with use_dynamic_per_tensor_scale=False.",
         )
-    return Recipe(
+    return LayerQuantization(
         _microscaled_weight(parts, NVFP4.replace(block=(1, attributes["block_size"])), global_scale),
         activations.nvfp4(attributes.get("act_quant_kwargs"), tensors.get("act_per_tensor_scale")),
     )
 
 
-def _mx(parts: TensorParts) -> Recipe:
+def _mx(parts: TensorParts) -> LayerQuantization:
     format = activations.mx_format(parts.attributes["elem_dtype"], parts.attributes["block_size"])
-    return Recipe(
+    return LayerQuantization(
         _microscaled_weight(parts, format, None), activations.mx(parts.attributes["act_quant_kwargs"])
     )
 
@@ -220,7 +222,7 @@ def _transposed(parts: TensorParts) -> TrtQuantError:
 
 
 # Each class's reader, and the components that it uses besides qdata and scale.
-_READERS: dict[str, tuple[Callable[[TensorParts], Recipe], tuple[str, ...]]] = {
+_READERS: dict[str, tuple[Callable[[TensorParts], LayerQuantization], tuple[str, ...]]] = {
     "Int8Tensor": (_int8, ("zero_point", "act_quant_scale", "act_quant_zero_point", "act_pre_scale")),
     "IntxUnpackedToInt8Tensor": (_intx, ("zero_point",)),
     "Int4Tensor": (_int4, ("zero_point", "act_pre_scale")),

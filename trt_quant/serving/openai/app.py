@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.runner import Caller
+from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving.openai.completions import generation_routes
 from trt_quant.serving.openai.embeddings import Embedder, Turns, embedding_routes
 from trt_quant.serving.openai.middleware import Counting, Guards, Metrics, refusal
@@ -48,8 +48,8 @@ def make_app(compiled: CompiledModule, settings: ServerSettings) -> FastAPI:
     if artifact.language_model is None:
         embedder, work = Embedder(compiled, settings.simulate), Turns(settings.max_queue)
     else:
-        caller = Caller(artifact)
-        work = Scheduler(caller, settings.simulate, settings.max_queue)
+        runner = LanguageModelRunner(artifact)
+        work = Scheduler(runner, settings.simulate, settings.max_queue)
     metrics, started = Metrics(lambda: work.running, lambda: work.waiting), int(time.time())
 
     @contextlib.asynccontextmanager
@@ -60,7 +60,7 @@ def make_app(compiled: CompiledModule, settings: ServerSettings) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(
-        generation_routes(work, caller.tokenizer, settings.name, metrics)
+        generation_routes(work, runner.tokenizer, settings.name, metrics)
         if isinstance(work, Scheduler)
         else embedding_routes(embedder, work, settings.name, metrics)
     )

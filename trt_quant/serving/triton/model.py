@@ -19,7 +19,7 @@ import trt_quant
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import prompting
-from trt_quant.generation.runner import Caller
+from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving.service import Service
 from trt_quant.serving.triton.repository import FILE, GENERATION_INPUTS
 from trt_quant.serving.triton.tensors import input_specs, named_outputs
@@ -84,9 +84,9 @@ class _Generating:
         from trt_quant.serving.scheduler import Scheduler
 
         _check_numpy()
-        self._caller = Caller(artifact_of(compiled))
+        self._runner = LanguageModelRunner(artifact_of(compiled))
         self._scheduler = Scheduler(
-            self._caller, simulate, int(settings["max_queue"]), int(settings["max_rows"])
+            self._runner, simulate, int(settings["max_queue"]), int(settings["max_rows"])
         )
         self._open: dict[Any, Any] = {}
         self._lock, self._closing = threading.Lock(), threading.Event()
@@ -132,7 +132,7 @@ class _Generating:
         if len(text) > _LONGEST_TEXT:
             raise TrtQuantError(f"the text has more than {_LONGEST_TEXT} bytes", remedy="Shorten it.")
         tokens = prompting.encode(
-            self._caller.tokenizer, text.decode(errors="surrogateescape"), bool(given.get("chat"))
+            self._runner.tokenizer, text.decode(errors="surrogateescape"), bool(given.get("chat"))
         )
         held = None if given.get("stream") else list[str]()
         return self._scheduler.make_job(tokens, asked, functools.partial(self._send, sender, held))

@@ -201,11 +201,11 @@ def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> t
     """The model is decoupled: it batches between steps itself, and may answer in many pieces."""
     import trt_quant
     from trt_quant.api.compiled import artifact_of
-    from trt_quant.generation.runner import Caller
+    from trt_quant.generation.runner import LanguageModelRunner
     from trt_quant.serving.scheduler import check_servable, why_rows_take_turns
 
-    caller = Caller(artifact_of(trt_quant.load(file)))
-    check_servable(caller)
+    runner = LanguageModelRunner(artifact_of(trt_quant.load(file)))
+    check_servable(runner)
     inputs = [
         {"name": name, "data_type": kind, "dims": [1], "optional": index > 0}
         for index, (name, kind) in enumerate(GENERATION_INPUTS.items())
@@ -215,10 +215,10 @@ def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> t
     ]
     config = new_config(options, backend="python", input=inputs, output=outputs)
     config.model_transaction_policy.decoupled = True
-    max_batch = options.batch_within(caller.max_batch)
+    max_batch = options.batch_within(runner.max_batch)
     config.parameters["max_rows"].string_value = str(max_batch)
     config.parameters["max_queue"].string_value = "256"
-    return config, max_batch, why_rows_take_turns(caller)
+    return config, max_batch, why_rows_take_turns(runner)
 
 
 def _for_tensors(file: str, manifest: Manifest, options: PackageOptions) -> tuple[Any, int, str | None]:

@@ -10,7 +10,7 @@ from trt_quant.compiler.passes.layers.experts import arrange_experts
 from trt_quant.compiler.passes.layers.linear import arrange_linear
 from trt_quant.compiler.passes.layers.matmul import arrange_matmul, turn_into_linear_layers
 from trt_quant.compiler.passes.layers.merging import merge_projections
-from trt_quant.compiler.passes.layers.operands import Context
+from trt_quant.compiler.passes.layers.operands import LayerContext
 from trt_quant.compiler.passes.layers.padding import align_outputs
 from trt_quant.compiler.passes.layers.storage import Storage, put_blocks_last
 from trt_quant.ir.experts import EXPERT_LINEAR
@@ -43,7 +43,9 @@ def arrange_layers(
     put_blocks_last(graph)
     if tuned:
         parts |= merge_projections(graph, parts)
-    context = Context(graph, toolchain, Storage(graph, toolchain), ranges, quantize_attention, parts, patches)
+    context = LayerContext(
+        graph, toolchain, Storage(graph, toolchain), ranges, quantize_attention, parts, patches
+    )
     for node in graph.calls(*_ARRANGERS):
         with graph.before(node):
             _ARRANGERS[node.target](context, node)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from trt_quant.compiler.convertibility import fits_attention_layer
-from trt_quant.compiler.passes.layers.operands import Context, Operand
+from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.compiler.passes.normalizing.decompositions import open_empty_rows
 from trt_quant.formats import Format
 from trt_quant.ir.graph import Graph, fake_of, named_arguments
@@ -21,7 +21,7 @@ from trt_quant.ir.tracing import inline
 from trt_quant.report.reasons import Cause, Verdict
 
 
-def arrange_attention(context: Context, node: fx.Node) -> None:
+def arrange_attention(context: LayerContext, node: fx.Node) -> None:
     """Rewrite an attention to the arguments that TensorRT's layer takes, and record its mode."""
     graph, arguments = context.graph, named_arguments(node)
     query, key, value = operands = [context.operand(arguments[name]) for name in ("query", "key", "value")]
@@ -60,7 +60,7 @@ def arrange_attention(context: Context, node: fx.Node) -> None:
     graph.replace(node, layer if attends is None else graph.call(aten.mul.Tensor, layer, attends))
 
 
-def _judge(context: Context, query: Operand, key: Operand, value: Operand) -> Verdict:
+def _judge(context: LayerContext, query: Operand, key: Operand, value: Operand) -> Verdict:
     if 0 < sum(operand.format is None for operand in (query, key, value)) < 3:
         return Verdict("float", Cause.PARTLY_QUANTIZED_ATTENTION())
     verdicts = [context.judge("attention", query, other) for other in (key, value)]
@@ -93,7 +93,7 @@ def _before_repeating(node: Any) -> fx.Node:
     return origin if is_repeat and after[3] == before[3] else node
 
 
-def _scaled_then_quantized(context: Context, query: Operand, factor: float) -> fx.Node:
+def _scaled_then_quantized(context: LayerContext, query: Operand, factor: float) -> fx.Node:
     graph, quantizer = context.graph, query.quantizer
     assert quantizer is not None
     values = inline(graph, _scaled, context.unquantized(query), factor)

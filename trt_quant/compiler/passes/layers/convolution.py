@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trt_quant.compiler.passes.layers.operands import Context, Operand
+from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.compiler.passes.layers.scales import (
     has_zero_point,
     make_symmetric,
@@ -37,7 +37,7 @@ from trt_quant.targets import limits
 _NEUTRAL = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
 
-def arrange_convolution(context: Context, node: fx.Node) -> None:
+def arrange_convolution(context: LayerContext, node: fx.Node) -> None:
     """Put the dequantizes of a convolution right before it, and record its mode."""
     graph, arguments = context.graph, named_arguments(node)
     activation, weight = context.operand(arguments["input"]), context.operand(arguments["weight"])
@@ -83,7 +83,7 @@ def arrange_convolution(context: Context, node: fx.Node) -> None:
 
 
 def _stored_kernel(
-    context: Context, activation: Operand, kernel: fx.Node, arguments: Any
+    context: LayerContext, activation: Operand, kernel: fx.Node, arguments: Any
 ) -> tuple[Stored, Tensor | None]:
     """Return a native layer's kernel, and the channel scales to apply after it if that saves writing FP32."""
     assert activation.quantizer is not None
@@ -94,7 +94,7 @@ def _stored_kernel(
     return (dataclasses.replace(stored, weight=found[0]), found[1]) if found else (stored, None)
 
 
-def _judge(context: Context, activation: Operand, weight: Operand, arguments: Any) -> Verdict:
+def _judge(context: LayerContext, activation: Operand, weight: Operand, arguments: Any) -> Verdict:
     judged = weight
     if arguments["transposed"] and weight.weight is not None:
         # The table expects output channels first.
@@ -120,7 +120,11 @@ def _judge(context: Context, activation: Operand, weight: Operand, arguments: An
 
 
 def _quantize_input(
-    context: Context, activation: Operand, values: fx.Node, weight: PackedWeight, arguments: dict[str, Any]
+    context: LayerContext,
+    activation: Operand,
+    values: fx.Node,
+    weight: PackedWeight,
+    arguments: dict[str, Any],
 ) -> None:
     graph, quantizer = context.graph, activation.quantizer
     assert quantizer is not None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from trt_quant.compiler.passes.layers.operands import Context
+from trt_quant.compiler.passes.layers.operands import LayerContext
 from trt_quant.compiler.passes.layers.storage import finish_rows
 from trt_quant.ir.graph import Graph, fake_of
 from trt_quant.ir.operators import aten
@@ -14,7 +14,7 @@ from trt_quant.ir.tracing import inline
 from trt_quant.report.reasons import Verdict
 
 
-def arrange_embedding(context: Context, node: fx.Node) -> None:
+def arrange_embedding(context: LayerContext, node: fx.Node) -> None:
     graph = context.graph
     table, indices = context.operand(node.args[0]), node.args[1]
     layer = node

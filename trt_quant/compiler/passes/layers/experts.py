@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from trt_quant.compiler.passes.layers.operands import Context, Operand
+from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.compiler.passes.layers.storage import finish_rows
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.experts import EXPERT_LINEAR
@@ -47,7 +47,7 @@ def stack_experts(graph: Graph) -> None:
     graph.remove_unused()
 
 
-def arrange_experts(context: Context, node: fx.Node) -> None:
+def arrange_experts(context: LayerContext, node: fx.Node) -> None:
     graph, chosen = context.graph, node.args[2]
     activation, weights = (context.operand(argument) for argument in node.args[:2])
     count, _, inputs = fake_of(weights.node).shape
@@ -81,7 +81,7 @@ def _judge(activation: Operand, weights: Operand) -> Verdict:
     )
 
 
-def _gather_weights(context: Context, weights: Operand, experts: fx.Node) -> fx.Node:
+def _gather_weights(context: LayerContext, weights: Operand, experts: fx.Node) -> fx.Node:
     """Return each tile's weight in float. Of a packed stack, only these are dequantized."""
     graph, fake = context.graph, fake_of(weights.node)
     if weights.weight is None or weights.views or weights.requantized:

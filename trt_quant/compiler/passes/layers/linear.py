@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trt_quant.compiler.passes.layers.matmul import arrange_operands
-from trt_quant.compiler.passes.layers.operands import Context, Operand
+from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.compiler.passes.layers.scales import (
     Symmetric,
     make_symmetric,
@@ -34,7 +34,7 @@ from trt_quant.targets import limits
 from trt_quant.targets.quirks import Quirk
 
 
-def arrange_linear(context: Context, node: fx.Node) -> None:
+def arrange_linear(context: LayerContext, node: fx.Node) -> None:
     """Rewrite ``linear(x, w, b)`` to ``reshape(finish(matmul(rows of x, w), b))``, and record its mode."""
     graph = context.graph
     values, weight_node, bias = named_arguments(node).values()
@@ -110,7 +110,9 @@ def _is_written_by_a_layer(node: Any) -> bool:
     )
 
 
-def _for_16_bit_result(context: Context, activation: Operand, stored: Stored) -> tuple[Stored, Tensor | None]:
+def _for_16_bit_result(
+    context: LayerContext, activation: Operand, stored: Stored
+) -> tuple[Stored, Tensor | None]:
     """Return the weight with one scale and the factors that it leaves, where the result would be FP32."""
     assert activation.quantizer is not None
     needs_it = (
@@ -123,7 +125,7 @@ def _for_16_bit_result(context: Context, activation: Operand, stored: Stored) ->
 
 
 def _quantized_rows(
-    context: Context, activation: Operand, stored: Stored, dtype: torch.dtype | None
+    context: LayerContext, activation: Operand, stored: Stored, dtype: torch.dtype | None
 ) -> Symmetric:
     """Return the input as a matrix that comes straight from a Q/DQ which the kernel can take."""
     graph, quantizer = context.graph, activation.quantizer
@@ -184,7 +186,7 @@ def _finish(
 
 
 def multiply_packed(
-    context: Context, node: fx.Node, rows: fx.Node, stored: Stored
+    context: LayerContext, node: fx.Node, rows: fx.Node, stored: Stored
 ) -> tuple[fx.Node, fx.Node]:
     """Add ``rows @ weight.T`` for the linear layer `node`. Returns the matmul, and the product."""
     graph, quirks, format = context.graph, context.toolchain.quirks, stored.weight.format
@@ -212,7 +214,7 @@ def multiply_packed(
     return layer, result
 
 
-def is_bound_by_its_weight(context: Context, node: fx.Node) -> bool:
+def is_bound_by_its_weight(context: LayerContext, node: fx.Node) -> bool:
     """Whether the linear layer has so few rows that it waits for its weight, and not for arithmetic."""
     return math.prod(map(context.ranges.optimum, fake_of(node).shape[:-1])) < limits.COMPUTE_BOUND_ROWS
 

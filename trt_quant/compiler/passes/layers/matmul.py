@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from trt_quant.compiler.passes.layers.operands import Context, Operand
+from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.folding import plain_matmul_operands
 from trt_quant.ir.graph import Graph, fake_of
@@ -31,7 +31,7 @@ def turn_into_linear_layers(graph: Graph) -> None:
             graph.replace(node, graph.call(aten.linear.default, values, transposes[weight], bias))
 
 
-def arrange_matmul(context: Context, node: fx.Node) -> None:
+def arrange_matmul(context: LayerContext, node: fx.Node) -> None:
     positions = (1, 2) if node.target is aten.addmm.default else (0, 1)
     first, second = (context.operand(node.args[position]) for position in positions)
     verdict = arrange_operands(context, node, positions, first, second)
@@ -41,7 +41,7 @@ def arrange_matmul(context: Context, node: fx.Node) -> None:
 
 
 def arrange_operands(
-    context: Context, node: fx.Node, positions: tuple[int, int], first: Operand, second: Operand
+    context: LayerContext, node: fx.Node, positions: tuple[int, int], first: Operand, second: Operand
 ) -> Verdict:
     mode, reason = context.judge("matmul", first, second)
     if mode == "native" and second.weight is not None:

@@ -15,7 +15,7 @@ from typing import cast
 import torch
 from torch import Tensor, fx
 
-from trt_quant.compiler.passes.layers.operands import Part
+from trt_quant.compiler.passes.layers.operands import MergedLayer
 from trt_quant.compiler.passes.layers.scales import rescale
 from trt_quant.formats import Format, arithmetic
 from trt_quant.formats.weight import PackedWeight
@@ -27,7 +27,9 @@ from trt_quant.ir.weights import add_weight, read_weight
 _WIDEST_SCALE_RATIO = 64
 
 
-def merge_projections(graph: Graph, padded: Mapping[fx.Node, list[Part]]) -> dict[fx.Node, list[Part]]:
+def merge_projections(
+    graph: Graph, padded: Mapping[fx.Node, list[MergedLayer]]
+) -> dict[fx.Node, list[MergedLayer]]:
     """Merge the layers, and return what each merged one stands for. `padded` says that of padded ones."""
     groups: dict[object, list[fx.Node]] = defaultdict(list)
     for node in graph.calls(aten.linear.default):
@@ -45,7 +47,7 @@ def merge_projections(graph: Graph, padded: Mapping[fx.Node, list[Part]]) -> dic
                 weights[key] = joined and (add_weight(graph, joined[0]), joined[1])
         if found := weights[key]:
             parts = [
-                padded[layer][0] if layer in padded else Part.of(layer, weight)
+                padded[layer][0] if layer in padded else MergedLayer.of(layer, weight)
                 for layer, weight in zip(layers, packed, strict=True)
             ]
             merged[_merge(graph, layers, *found)] = parts

@@ -73,7 +73,7 @@ class Operand:
         return Precision(fake_of(self.node).dtype, self.format, self.weight is not None, self.requantized)
 
 
-class Part(NamedTuple):
+class MergedLayer(NamedTuple):
     """What the report needs of a layer whose weight was padded, or merged with others."""
 
     module: str
@@ -83,14 +83,14 @@ class Part(NamedTuple):
     weight_sqnr_db: float | None
 
     @classmethod
-    def of(cls, layer: fx.Node, weight: PackedWeight) -> Part:
+    def of(cls, layer: fx.Node, weight: PackedWeight) -> MergedLayer:
         return cls(
             module_path(layer), weight.shape[0], weight.format, weight.nbytes, estimate_sqnr_db(weight)
         )
 
 
 @dataclass(frozen=True)
-class Context:
+class LayerContext:
     """The graph, toolchain and weight storage that the layer passes share.
 
     Attributes:
@@ -103,7 +103,7 @@ class Context:
     storage: Storage
     ranges: SymbolRanges
     quantize_attention: bool = False
-    parts: Mapping[fx.Node, Sequence[Part]] = field(default_factory=dict)
+    parts: Mapping[fx.Node, Sequence[MergedLayer]] = field(default_factory=dict)
     patches: Collection[fx.Node] = ()
 
     def operand(self, node: Any) -> Operand:
@@ -173,7 +173,7 @@ class Context:
         operands: tuple[Operand | None, Operand],
         multiplied: Sequence[Any],
         *,
-        parts: Sequence[Part] = (),
+        parts: Sequence[MergedLayer] = (),
         softmax: Format | None = None,
     ) -> None:
         """Mark the layer with its decision.

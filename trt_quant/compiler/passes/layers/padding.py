@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import Tensor, fx
 
-from trt_quant.compiler.passes.layers.operands import Part
+from trt_quant.compiler.passes.layers.operands import MergedLayer
 from trt_quant.ir.graph import Graph, fake_of, named_arguments
 from trt_quant.ir.operators import aten
 from trt_quant.ir.weights import add_weight, read_weight, rearranged
@@ -16,7 +16,7 @@ from trt_quant.targets.quirks import Quirk
 _ROW_ALIGNMENT = 16
 
 
-def align_outputs(graph: Graph, quirks: frozenset[Quirk]) -> dict[fx.Node, list[Part]]:
+def align_outputs(graph: Graph, quirks: frozenset[Quirk]) -> dict[fx.Node, list[MergedLayer]]:
     """Pad the rows of a weight that the builder would pad: a tied table, or a packed one with an odd number.
 
         linear(x, w)  ->  linear(x, pad(w))[..., :n]
@@ -55,6 +55,6 @@ def align_outputs(graph: Graph, quirks: frozenset[Quirk]) -> dict[fx.Node, list[
                     bias = graph.call(aten.constant_pad_nd.default, bias, [0, padding], 0.0)
                 result = graph.call(aten.linear.default, values, aligned, bias)
                 if weight:
-                    parts[result] = [Part.of(head, weight)]
+                    parts[result] = [MergedLayer.of(head, weight)]
                 graph.replace(head, graph.call(aten.slice.Tensor, result, fake_of(result).dim() - 1, 0, rows))
     return parts

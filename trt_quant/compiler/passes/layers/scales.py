@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
-from trt_quant.compiler.passes.layers.operands import Context
+from trt_quant.compiler.passes.layers.operands import LayerContext
 from trt_quant.formats import FP8, PER_TENSOR, Format, PackedWeight, arithmetic
 from trt_quant.ir.graph import Graph, fake_of, named_arguments
 from trt_quant.ir.marks import add_probes, marks
@@ -174,7 +174,7 @@ def _narrowed(factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def one_scale_for(
-    context: Context, quantizer: Quantizer, weight: PackedWeight, axis: int
+    context: LayerContext, quantizer: Quantizer, weight: PackedWeight, axis: int
 ) -> tuple[PackedWeight, Tensor] | None:
     """Apply `with_one_scale` to a layer that gains from it: 8-bit and symmetric, in a 16-bit model."""
     applies = Quirk.FP32_RESULT in context.toolchain.quirks and quantizer.dtype.itemsize == 2
