@@ -65,7 +65,7 @@ def test_whatever_forward_changes_is_put_back(failure):
 
 
 def process_state():
-    hooks = warnings.showwarning, list(warnings.filters), logging.Logger.isEnabledFor, nn.Module.__call__
+    hooks = warnings.showwarning, list(warnings.filters), logging.getLogRecordFactory(), nn.Module.__call__
     return (
         *hooks,
         logging.root.manager.disable,
@@ -93,32 +93,67 @@ def test_threads_compile_and_verify_at_once():
         assert_simulates(model, compiled, X)
 
 
-def test_other_threads_keep_their_logging_warnings_and_garbage_collector(caplog):
-    def speak(who):
-        logging.getLogger("library").warning(who)
-        warnings.warn(who, stacklevel=1)
+def speak_as_torch(who):
+    """Log and warn from torch's own source files."""
+    torch._logging.warning_once(logging.getLogger("torch.speaker"), who)
+    warnings.warn_explicit(who, UserWarning, torch.hub.__file__, 1)
 
+
+def test_a_library_is_silenced_in_the_compiling_thread_only(caplog):
     def elsewhere():
-        speak("other thread")
+        speak_as_torch("other thread")
         return gc.isenabled()
 
     def forward(m, x):
-        speak("compiling thread")
+        speak_as_torch("compiling thread")
         assert pool.submit(elsewhere).result()
         return x + 1
 
+    logger = logging.getLogger("torch.speaker")
+    logger.addHandler(caplog.handler)
     with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(record=True, action="always") as caught:
         trt_quant.compile(Function(forward), [X], target="sm120")
-    assert (
-        [str(warning.message) for warning in caught]
-        == [r.message for r in caplog.records if r.name == "library"]
-        == ["other thread"]
-    )
+    logger.removeHandler(caplog.handler)
+    assert [str(warning.message) for warning in caught] == ["other thread"]
+    assert {record.message for record in caplog.records if record.name == logger.name} == {"other thread"}
+    assert logger.filters == []
+
+
+def test_the_users_own_logging_and_warnings_always_work(caplog):
+    def speak(who):
+        logging.getLogger("my_app").info(who)
+        warnings.warn(who, stacklevel=1)
+        return 1.0
+
+    model = mlp(32, 32)
+    with (
+        caplog.at_level(logging.INFO, "my_app"),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        trt_quant.quantize(model, "int8", [X], metric=lambda _: speak("metric"), min_score=0.5, target="sm89")
+        trt_quant.compile(Function(lambda m, x: x + speak("forward")), [X], target="sm120")
+    assert {record.message for record in caplog.records if record.name == "my_app"} == {"metric", "forward"}
+    assert {"metric", "forward"} <= {str(warning.message) for warning in caught}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_callers_autocast_reaches_no_model(device):
+    seen = set()
+    model = mlp(32, 32)
+    model.register_forward_pre_hook(lambda *_: seen.add(torch.is_autocast_enabled(device)))
+    # torch.autocast turns itself off where there is no GPU.
+    torch.set_autocast_enabled(device, True)
+    try:
+        small = trt_quant.quantize(model, "w8a8", [X], target="sm89")
+        trt_quant.evaluate(small, model, [X])
+    finally:
+        torch.set_autocast_enabled(device, False)
+    assert seen == {False}
 
 
 def test_another_threads_filters_still_apply():
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(1) as pool, quiet():
-        warnings.warn("dropped", stacklevel=1)
+        warnings.warn_explicit("dropped", UserWarning, torch.hub.__file__, 1)
         with pytest.raises(UserWarning, match="raised"):
             pool.submit(warnings.warn, "raised").result()
 

@@ -7,8 +7,7 @@ import gc
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trt_quant.common.exclusive import EXCLUSIVE
-from trt_quant.common.quiet import quiet
+from trt_quant.common.context import isolated
 from trt_quant.errors import TrtQuantError
 
 if TYPE_CHECKING:
@@ -51,27 +50,23 @@ def compile(
     if inputs is not None and arg_inputs is not None:
         raise TrtQuantError("got both `inputs` and `arg_inputs`", remedy="Pass one: they mean the same.")
     inputs = arg_inputs if inputs is None else inputs
-    with EXCLUSIVE, quiet(), _collecting_rarely():
-        import torch
-
+    with isolated(fork_rng=False), _collecting_rarely():
         from trt_quant.api.compiled import CompiledModule
-        from trt_quant.common.gpu import device_of, without_autocast
+        from trt_quant.common.gpu import device_of
         from trt_quant.compiler.export.examples import make_examples
         from trt_quant.compiler.options import Options
         from trt_quant.compiler.pipeline import run_pipeline
         from trt_quant.detection import sources_of
         from trt_quant.quantization.state import attachments_of
 
-        # The caller's modes must not reach the graph.
-        with torch.inference_mode(False), torch.no_grad(), without_autocast():
-            sources, device = sources_of(model), device_of(model)
-            if settings.get("device") is None and device is not None and device.type == "cuda":
-                settings["device"] = device
-            options = Options.parse(target, require_native, **settings)
-            options.warn_of_unknown_modules(model)
-            examples = make_examples(model, inputs, kwarg_inputs, dynamic_shapes)
-            artifact = run_pipeline(model, sources, examples, options)
-            return CompiledModule(artifact.attach(attachments_of(model)), getattr(model, "config", None))
+        sources, device = sources_of(model), device_of(model)
+        if settings.get("device") is None and device is not None and device.type == "cuda":
+            settings["device"] = device
+        options = Options.parse(target, require_native, **settings)
+        options.warn_of_unknown_modules(model)
+        examples = make_examples(model, inputs, kwarg_inputs, dynamic_shapes)
+        artifact = run_pipeline(model, sources, examples, options)
+        return CompiledModule(artifact.attach(attachments_of(model)), getattr(model, "config", None))
 
 
 @contextlib.contextmanager

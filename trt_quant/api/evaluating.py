@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.checkpoints.sources import is_causal_model
+from trt_quant.common.context import isolated
 from trt_quant.common.gpu import require_gpu
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import Batch, each_batch, without_labels
@@ -23,7 +24,6 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import entry_point
 from trt_quant.quality.measures import Measures
 from trt_quant.quantization.recipe import check_data, check_tokenizer
-from trt_quant.quantization.weights import undisturbed
 from trt_quant.report.quality import Quality
 from trt_quant.signature.ranges import Range
 from trt_quant.signature.signature import Signature, TensorSpec
@@ -61,7 +61,7 @@ def evaluate(
         if not simulate:
             require_gpu("running an engine", "Pass simulate=True to evaluate its network on the CPU.")
     reference, progress = unwrap(reference), Progress()
-    with undisturbed(), borrowed(reference), progress.stage("evaluate"):
+    with isolated(), borrowed(reference), progress.stage("evaluate"):
         measures = Measures(reference, is_causal=is_causal_model(reference))
         batches = each_batch(batches_for(reference, data, tokenizer, _fit_of(signature)), "data")
         for index, given in enumerate(itertools.islice(batches, max_batches)):

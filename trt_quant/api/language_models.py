@@ -7,10 +7,8 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from trt_quant.api.compiled import CompiledModule, artifact_of
@@ -19,10 +17,8 @@ from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints import from_pretrained
 from trt_quant.checkpoints.preprocessors import find_tokenizer, load_processor
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder
-from trt_quant.common.exclusive import EXCLUSIVE
-from trt_quant.common.gpu import without_autocast
+from trt_quant.common.context import EXCLUSIVE, isolated
 from trt_quant.common.installed import require_packages
-from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
 from trt_quant.data.example_inputs import check_length, default_length
 from trt_quant.detection.borrowing import unwrap
@@ -98,7 +94,7 @@ def compile_causal_model(
     The min of `batch` and `length` is ignored: the engine always takes sizes from 1. `how` holds keyword
     arguments for `compile`.
     """
-    with _inspecting():
+    with isolated():
         from transformers import PreTrainedTokenizerBase
 
         from trt_quant.generation import inspection
@@ -132,7 +128,7 @@ def compile_causal_model(
     with EXCLUSIVE:
         if layout is not None and model.dtype != float_type:
             # The cache has the model's type.
-            with _inspecting():
+            with isolated():
                 layout = inspection.inspect_model(model, length.max)
         artifact = _compile_programs(
             model, layout, description, batch._replace(min=1), length, growing_cache, how
@@ -159,7 +155,7 @@ def _compile_programs(
         )
     if not growing:
         try:
-            with _inspecting():
+            with isolated():
                 step, first, has_windows = (
                     compiling.fixed_layouts(model, layout, batch, length)
                     if layout is not None
@@ -233,18 +229,6 @@ def _processor_of(model: Any, given: Any) -> Any:
         with contextlib.suppress(TrtQuantError):
             return load_processor(model, "AutoFeatureExtractor" if is_audio else "AutoImageProcessor")
     return None
-
-
-@contextlib.contextmanager
-def _inspecting() -> Iterator[None]:
-    with (
-        EXCLUSIVE,
-        quiet(),
-        torch.random.fork_rng(devices=[]),
-        torch.inference_mode(False),
-        without_autocast(),
-    ):
-        yield
 
 
 def _up_to(maximum: Any, name: str, opt: int) -> Range:

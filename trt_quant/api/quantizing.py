@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trt_quant.checkpoints.sources import is_causal_model
 from trt_quant.checkpoints.writing import save_checkpoint
+from trt_quant.common.context import isolated
 from trt_quant.data.batches import Batch, each_batch, without_labels
 from trt_quant.data.calibration import Fit, batches_for, stand_in_batches
 from trt_quant.data.running import float_type_of
@@ -21,7 +22,7 @@ from trt_quant.quantization.autoquant import autoquant as smallest_within
 from trt_quant.quantization.calibration import random_tokens
 from trt_quant.quantization.pipeline import quantize_model
 from trt_quant.quantization.recipe import AUTO, Recipe, check_tokenizer
-from trt_quant.quantization.weights import find_weights, undisturbed
+from trt_quant.quantization.weights import find_weights
 from trt_quant.signature.recording import record_calls
 from trt_quant.signature.shapes import Shapes
 from trt_quant.targets.toolchain import TargetSpec
@@ -82,7 +83,7 @@ def quantize_by(
     """Quantize the model as the recipe says, if there is one. `shapes` are for random inputs."""
     if recipe is None:
         return model
-    with undisturbed():
+    with isolated():
         widest = max(weight.inputs for weight in find_weights(model))
         tokens = max(_MOST_TOKENS, _TOKENS_FOR_EACH_INPUT * widest)
         tokens = _MOST_TOKENS_FOR_A_SEARCH if recipe.has_budget else tokens

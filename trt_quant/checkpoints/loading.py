@@ -20,9 +20,8 @@ from trt_quant.checkpoints.methods import Method, choose_method
 from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names, TransformersNames
 from trt_quant.checkpoints.shards import Shards
-from trt_quant.common.exclusive import EXCLUSIVE
+from trt_quant.common.context import isolated
 from trt_quant.common.installed import require_packages
-from trt_quant.common.quiet import quiet
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 
 
@@ -49,7 +48,7 @@ def from_pretrained(
     require_packages("transformers", "safetensors")
     config = Settings.read(resolve_folder(folder_or_hub_id, revision, subfolder), CONFIG)
     load = _from_diffusers if diffusion.is_diffusers_config(config) else _from_transformers
-    with EXCLUSIVE, quiet(), torch.no_grad():
+    with isolated(fork_rng=False):
         model, notes = load(config, dtype)
     read_factors(model, config.file.parent)
     for note in notes:

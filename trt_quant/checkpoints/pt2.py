@@ -16,7 +16,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
-from trt_quant.common.exclusive import EXCLUSIVE
+from trt_quant.common.context import EXCLUSIVE
 from trt_quant.common.files import JSON_LIMIT
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.structure import transformers_output

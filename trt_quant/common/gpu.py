@@ -41,13 +41,6 @@ def device_of(model: Any) -> torch.device | None:
 
 
 @contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
-    """Turn the caller's autocast off, on the CPU and on CUDA."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
-
-
-@contextlib.contextmanager
 def offloaded(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Free the tensors' memory for a while, keeping their values on the host.
 

@@ -1,24 +1,28 @@
-"""Keeps other libraries' warnings and log lines away from the user, in the calling thread only.
+"""Hides the warnings and log lines of the libraries that we call, in the calling thread only.
 
-Python's switches for both are process-wide. So while any thread is quiet, hooks are in place that ask which
-thread is speaking, and pass everything from the other threads on unchanged.
+The user's own are never hidden. Python's switches for both are process-wide, so while any thread is quiet, a
+log filter and a warning hook ask which thread and which library is speaking.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import sys
+import sysconfig
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trt_quant.errors import TrtQuantWarning
 
+_LIBRARIES = (
+    *("torch", "torchao", "torchvision", "torch_tensorrt", "tensorrt", "tensorrt_rtx", "modelopt", "triton"),
+    *("transformers", "diffusers", "peft", "timm", "accelerate", "huggingface_hub", "numpy", "sympy", "PIL"),
+)
 _STDERR = 2
 _NATIVE_MARK = b"[Torch-TensorRT"
 
@@ -28,8 +32,14 @@ _hooks = contextlib.ExitStack()
 _lock = threading.Lock()
 
 
-def _debugging() -> bool:
-    return logging.getLogger("trt_quant").level == logging.DEBUG
+def _debugging(library: str = "trt_quant") -> bool:
+    return logging.DEBUG in (logging.getLogger("trt_quant").level, logging.getLogger(library).level)
+
+
+def _library_of(filename: str, names: Iterable[str] = _LIBRARIES) -> str | None:
+    """Return the library that has this source file. Some log to the root logger, so names don't tell."""
+    folders = ((name, folder) for name in names for folder in getattr(sys.modules.get(name), "__path__", ()))
+    return next((name for name, folder in folders if filename.startswith(folder + os.sep)), None)
 
 
 class _MatchesInQuietThreads(type):
@@ -43,10 +53,10 @@ class _QuietThreadWarning(Warning, metaclass=_MatchesInQuietThreads):
 
 @contextlib.contextmanager
 def quiet() -> Iterator[list[str]]:
-    """Silence third parties in this thread, unless the user has set the ``trt_quant`` logger to DEBUG.
+    """Silence the libraries in this thread, unless their logger or ours is set to DEBUG.
 
-    Our own warnings are held back, and issued when the block ends without an error. The list that this yields
-    then has their messages.
+    Other warnings are held back, and issued when the block ends without an error. The list that this yields
+    then has the messages of ours.
     """
     thread = threading.get_ident()
     messages: list[str] = []
@@ -66,49 +76,59 @@ def quiet() -> Iterator[list[str]]:
             if not _held:
                 _hooks.close()
     for warning in own:
-        messages.append(str(warning[0]))
+        if issubclass(warning[1], TrtQuantWarning):
+            messages.append(str(warning[0]))
         warnings.warn_explicit(*warning)
 
 
 def _install_hooks() -> None:
-    _wrap(warnings, "showwarning", _show_warning)
-    _wrap(logging.Logger, "isEnabledFor", _is_enabled_for)
-    _hooks.callback(_remove_filter)
+    show, make_record = warnings.showwarning, logging.getLogRecordFactory()
 
+    def show_or_hold(
+        message: Any, category: type, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        blocks = _held.get(threading.get_ident())
+        if blocks and issubclass(category, TrtQuantWarning):
+            blocks[-1].append((message, category, filename, lineno))
+        elif not blocks or _debugging():
+            show(message, category, filename, lineno, file, line)
+        elif _is_users(filename) and (held := (str(message), category, filename, lineno)) not in blocks[-1]:
+            blocks[-1].append(held)
 
-def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+    def make_filtered_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        # A filter sees only its own logger's records, and a library makes its loggers while we import it.
+        record = make_record(*args, **kwargs)
+        if not _is_shown(record) and _is_shown not in (logger := logging.getLogger(record.name)).filters:
+            logger.addFilter(_is_shown)
+            _hooks.callback(logger.removeFilter, _is_shown)
+        return record
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    def unwrap() -> None:
+    def uninstall() -> None:
         # Another thread may have put in a hook of its own meanwhile.
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
+        if warnings.showwarning is show_or_hold:
+            warnings.showwarning = show
+        if logging.getLogRecordFactory() is make_filtered_record:
+            logging.setLogRecordFactory(make_record)
+        filters: Any = warnings.filters
+        with contextlib.suppress(ValueError):
+            filters.remove(("always", None, _QuietThreadWarning, None, 0))
 
-    setattr(owner, name, wrapper)
-    _hooks.callback(unwrap)
-
-
-def _remove_filter() -> None:
-    filters: Any = warnings.filters
-    with contextlib.suppress(ValueError):
-        filters.remove(("always", None, _QuietThreadWarning, None, 0))
-
-
-def _show_warning(original: Any, message: Any, category: type, *where: Any, **more: Any) -> None:
-    blocks = _held.get(threading.get_ident())
-    if blocks and issubclass(category, TrtQuantWarning):
-        blocks[-1].append((message, category, *where[:2]))
-    elif not blocks or _debugging():
-        original(message, category, *where, **more)
+    warnings.showwarning = show_or_hold
+    logging.setLogRecordFactory(make_filtered_record)
+    _hooks.callback(uninstall)
 
 
-def _is_enabled_for(original: Any, logger: logging.Logger, level: int) -> bool:
-    is_silenced = level <= logging.ERROR and threading.get_ident() in _held
-    return original(logger, level) and (not is_silenced or _debugging())
+def _is_shown(record: logging.LogRecord) -> bool:
+    if threading.get_ident() not in _held or record.levelno > logging.ERROR:
+        return True
+    return (library := _library_of(record.pathname)) is None or _debugging(library)
+
+
+def _is_users(filename: str) -> bool:
+    """Whether a warning points at the user's code. A library's may point at its caller: us, or Python."""
+    is_installed = filename.startswith(sysconfig.get_path("purelib"))
+    is_pythons = filename.startswith(("<frozen", "<eval_with_key", sysconfig.get_path("stdlib")))
+    return not ((is_pythons and not is_installed) or _library_of(filename, (*_LIBRARIES, "trt_quant")))
 
 
 @contextlib.contextmanager

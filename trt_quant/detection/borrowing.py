@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_quant.common.exclusive import EXCLUSIVE
+from trt_quant.common.context import EXCLUSIVE
 from trt_quant.common.tensors import as_bytes
 from trt_quant.detection.experts.routed import route_while_exporting
 

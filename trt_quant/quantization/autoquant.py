@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from trt_quant.common.context import isolated
 from trt_quant.common.files import FilePath, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import each_batch
@@ -15,7 +16,7 @@ from trt_quant.quantization import rtn, state
 from trt_quant.quantization.choice_file import read_choice, write_choice
 from trt_quant.quantization.search import Budget, Trials, search
 from trt_quant.quantization.state import Plan
-from trt_quant.quantization.weights import find_weights, undisturbed
+from trt_quant.quantization.weights import find_weights
 from trt_quant.targets.toolchain import TargetSpec
 from trt_quant.upstream.toolchain import choose_toolchain
 
@@ -48,7 +49,7 @@ def autoquant(
     Raises:
         TrtQuantError: With the best figure reached, if no weight can be quantized within the budget.
     """
-    with undisturbed():
+    with isolated():
         weights = find_weights(model)
         if save_choice is not None:
             check_writable(save_choice)

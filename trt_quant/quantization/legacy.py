@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trt_quant.common.context import isolated
 from trt_quant.detection.torchao.tensors import read_tensor
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight
@@ -18,14 +19,14 @@ from trt_quant.formats.attach import attach_input_quantizer
 from trt_quant.quantization import rtn
 from trt_quant.quantization.choice_file import as_choice
 from trt_quant.quantization.recipe import AUTO, WEIGHTS_ONLY
-from trt_quant.quantization.weights import Weight, find_weights, undisturbed, with_packed_weights
+from trt_quant.quantization.weights import Weight, find_weights, with_packed_weights
 
 
 def quantize_uniformly(
     model: nn.Module, family: str, pack: Callable[[Weight, str], PackedWeight] = rtn.pack
 ) -> nn.Module:
     """Return a copy with every weight in the family. For a 4-bit one, convolutions get INT8."""
-    with undisturbed():
+    with isolated():
         return with_packed_weights(
             model, {weight: pack(weight, _entry(weight, family)) for weight in find_weights(model)}
         )
@@ -44,7 +45,7 @@ def quantize_linear_layers(model: nn.Module, name: str, *, per_token_inputs: boo
     that type, with a scale for each token.
     """
     format = rtn.FORMATS[name]
-    with undisturbed():
+    with isolated():
         packed = {}
         for weight in find_weights(model):
             holders = tuple(
@@ -78,7 +79,7 @@ def quantize_again(record: dict[str, Any], model: nn.Module, file: str | None) -
                 remedy="Run: pip install 'trt-quant[torchao]'",
             )
         return quantize_uniformly(model, family, pack_as_torchao_did if record["torchao"] else rtn.pack)
-    with undisturbed():
+    with isolated():
         try:
             choice = as_choice(dict(record["choice"]["formats"]), find_weights(model), None)
         except TrtQuantError as error:

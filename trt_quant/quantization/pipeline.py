@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import nn
 
+from trt_quant.common.context import isolated
 from trt_quant.common.progress import Progress, track
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import unwrap
@@ -34,7 +35,7 @@ from trt_quant.quantization.sensitivity import sensitivities
 from trt_quant.quantization.smoothing import Producers
 from trt_quant.quantization.solver import Rounded, Solver
 from trt_quant.quantization.state import Plan
-from trt_quant.quantization.weights import find_weights, undisturbed
+from trt_quant.quantization.weights import find_weights
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import TargetSpec, Toolchain, parse_targets
 
@@ -60,7 +61,7 @@ def quantize_model(
         scheme = SCHEMES[recipe.format]
         entry = "int4/32" if recipe.format == "int4" else scheme.entry
         return quantize_linear_layers(model, entry, per_token_inputs=scheme.rounds_input)
-    with undisturbed():
+    with isolated():
         return _Job(model, recipe, target, batches or extra, extra if batches else ()).run()
 
 

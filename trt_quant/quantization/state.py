@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trt_quant.common.context import isolated
 from trt_quant.common.tensors import as_bytes
 from trt_quant.data.running import device_of
 from trt_quant.detection import detect
@@ -26,7 +27,7 @@ from trt_quant.quantization.half_precision import narrow
 from trt_quant.quantization.rtn import Grid
 from trt_quant.quantization.smoothing import scaled
 from trt_quant.quantization.solver import Rounded
-from trt_quant.quantization.weights import Weight, find_weights, undisturbed, with_packed_weights
+from trt_quant.quantization.weights import Weight, find_weights, with_packed_weights
 from trt_quant.runtime.artifact import Artifact
 
 QUANTIZATION = "quantization.json"
@@ -163,7 +164,7 @@ def quantize_as(artifact: Artifact, model: Any) -> Any:
                 where=artifact.file_name,
                 remedy="Save it with simulator=True.",
             )
-        with undisturbed():
+        with isolated():
             weights = find_weights(model)
             tensors = _read_tensors(record["tensors"], artifact.attachments[TENSORS])
             return _read_plan(record, tensors, unwrap(model), weights, artifact.file_name).apply(

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from trt_quant.common.exclusive import EXCLUSIVE
-from trt_quant.common.quiet import quiet
+from trt_quant.common.context import EXCLUSIVE
 from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.detection.experts.routed import is_experts, projections_of
@@ -177,16 +175,3 @@ def with_packed_weights(model: nn.Module, packed: Mapping[Weight, PackedWeight])
         for path, name in weight.holders:
             attach_weight(duplicate.get_submodule(path), replacement.eval(), name)
     return duplicate
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Work quietly and without gradients, and leave the caller's random state as it was."""
-    with (
-        quiet(),
-        torch.random.fork_rng(devices=[]),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-    ):
-        yield

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from trt_quant.common.exclusive import EXCLUSIVE
-from trt_quant.common.gpu import device_of, without_autocast
+from trt_quant.common.context import EXCLUSIVE
+from trt_quant.common.gpu import device_of
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.detection.source import Source
@@ -55,7 +55,6 @@ def record(
         sources = sources_of(model)
         recorder = _Recorder(sources, wanted, imposed or {}, softmaxes or {})
         contexts.enter_context(torch.compiler.set_stance("force_eager"))
-        contexts.enter_context(without_autocast())
         contexts.enter_context(full_precision())
         for source in sources:
             contexts.enter_context(source.verifying())

@@ -1,0 +1,36 @@
+"""Keeps the caller's torch modes, random state and other threads apart from our work."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from trt_quant.common.quiet import quiet
+
+EXCLUSIVE = threading.RLock()
+"""Held while a model is quantized, exported, built, verified or loaded, so that threads take turns.
+
+``torch.export`` patches ``nn.Module`` and sets global flags, transformers switches torch's default type while
+it builds a model, and we adjust the user's model, which several threads may share.
+"""
+
+
+@contextlib.contextmanager
+def isolated(*, fork_rng: bool = True) -> Iterator[None]:
+    """Hold the lock, silence the libraries, and turn off the caller's autograd, inference mode and autocast.
+
+    Work that draws no random numbers passes ``fork_rng=False``: restoring the generator would also rewind the
+    draws of other threads.
+    """
+    with EXCLUSIVE, quiet():
+        import torch
+
+        with (
+            torch.random.fork_rng(devices=[], enabled=fork_rng),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+        ):
+            yield
