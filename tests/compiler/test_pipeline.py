@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import trt_quant
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import assert_verified, build
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError
 from trt_quant.compiler import pipeline
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import QUIRKS, Affected, Quirk
 from trt_quant.upstream import IS_RTX
 
@@ -54,5 +54,5 @@ def test_a_safer_form_is_tried_and_said(monkeypatch):
 
 @pytest.mark.slow
 def test_layers_that_share_their_weights_build():
-    model = quantize_uniformly(transformer("albert"), "int8")
+    model = with_packed_weights(transformer("albert"), "int8")
     assert_verified(model, build(model, varying(2, 16)), token_ids(3, 9))

@@ -6,12 +6,12 @@ import transformers
 from torch import nn
 
 import trt_quant
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.pt2e import Block, quantized
 from tests.helpers.support import assert_verified, build, modelopt_config, modes, with_modelopt
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant.api.compiled import artifact_of
 from trt_quant.formats import INT4, INT8, PER_ROW, PER_TENSOR, Format, PackedWeight, attach_weight
-from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def assert_read_packed(report):
@@ -25,7 +25,7 @@ def assert_read_packed(report):
 @pytest.mark.parametrize("name", ["bert", "tied llama", "qwen2", "gpt2"])
 @pytest.mark.parametrize("shape", [(4, 32), (1, 1), None], ids=["fixed", "one token", "varying"])
 def test_no_weight_is_dequantized_in_a_kernel_of_its_own(family, name, shape):
-    model, ids = quantize_uniformly(transformer(name), family), token_ids(*shape or (3, 9))
+    model, ids = with_packed_weights(transformer(name), family), token_ids(*shape or (3, 9))
     compiled = build(model, ids if shape else varying(4, 32), target="sm89")
     assert_read_packed(compiled.report)
     assert_verified(model, compiled, ids)

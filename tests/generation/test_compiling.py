@@ -6,9 +6,9 @@ import torch
 import trt_quant
 from tests.helpers.checkpoints import tiny
 from tests.helpers.language_models import IDS, MASK, MAX_LENGTH, build, causal, pair
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import assert_verified, decibels, with_modelopt
 from trt_quant import TrtQuantError
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.serving.service import Service
 
 
@@ -78,7 +78,7 @@ def test_a_server_gets_logits_for_a_batch_of_requests():
 def test_one_engine_stores_the_weights_once(format, bytes_a_weight):
     """The embedding and the head share their table, which is most of this model."""
     compiled = build(
-        quantize_uniformly(causal(vocab_size=2**16, hidden_size=512, num_hidden_layers=1).half(), format)
+        with_packed_weights(causal(vocab_size=2**16, hidden_size=512, num_hidden_layers=1).half(), format)
     )
     assert (len(compiled.engines), compiled.report.fallbacks) == (1, [])
     assert 1 < len(compiled.engines[0].plan) / (2**16 * 512 * bytes_a_weight) < 1.4

@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from tests.helpers.lowering import lowered
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import mlp
 from trt_quant import TrtQuantError
 from trt_quant.compiler.options import Options
-from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def test_one_switch_writes_the_graph_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("TRT_QUANT_DUMP", str(tmp_path / "graphs"))
-    lowered(quantize_uniformly(mlp(256, 32), "int4"), torch.randn(2, 256))
+    lowered(with_packed_weights(mlp(256, 32), "int4"), torch.randn(2, 256))
     first, *_, last = files = sorted(tmp_path.glob("graphs/*/*.txt"))
     assert first.name == "00-import_program.txt"
     assert any(file.name.endswith("-arrange_layers.txt") for file in files)

@@ -9,9 +9,9 @@ from torch import nn
 
 import trt_quant
 from tests.helpers.browser import Document
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import build
 from trt_quant import TrtQuantError
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.report import html
 
 NAME = "<b id=odd>größe & [red]</b><img src=x>"
@@ -21,7 +21,7 @@ NAME = "<b id=odd>größe & [red]</b><img src=x>"
 def results():
     torch.manual_seed(0)
     model = nn.Sequential(OrderedDict({NAME: nn.Linear(128, 128), "head": nn.Linear(128, 32)})).eval()
-    packed, x = quantize_uniformly(model, "int8"), torch.randn(4, 128)
+    packed, x = with_packed_weights(model, "int8"), torch.randn(4, 128)
     compiled = build(packed, x)
     return compiled, trt_quant.verify(packed, compiled, (x,), float_model=model)
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import trt_quant
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import Function, assert_simulates, build, mlp
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.common import installed
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.runtime import fitness
 from trt_quant.targets.toolchain import Toolchain
 from trt_quant.upstream import IS_RTX
@@ -79,4 +79,4 @@ def test_turing_refuses_fp32_layers_and_leaves_other_fp32_matmuls_to_pytorch():
 @needs_rtx
 def test_turing_gets_a_warning_for_weight_only_layers():
     with pytest.warns(TrtQuantWarning, match="weight-only matmuls from sm86 on"):
-        build(quantize_uniformly(mlp(64, 64, dtype=torch.half), "int8"), torch.ones(2, 64).half(), target=75)
+        build(with_packed_weights(mlp(64, 64, dtype=torch.half), "int8"), torch.ones(2, 64).half(), target=75)

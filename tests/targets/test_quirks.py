@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import Function, build, mlp, modelopt_config, with_modelopt
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError
 from trt_quant.compiler import pipeline
 from trt_quant.formats import INT8, Format, PackedWeight, attach_weight
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import QUIRKS, SECOND_HAND, Affected, Quirk, quirks_of
 from trt_quant.upstream import IS_RTX
 from trt_quant.upstream.toolchain import installed_version
@@ -27,7 +27,7 @@ def calibrated(model, recipe, x):
 
 
 def weight_only(model, family, x):
-    return quantize_uniformly(model.half().eval(), family), x
+    return with_packed_weights(model.half().eval(), family), x
 
 
 def int8_blocks():

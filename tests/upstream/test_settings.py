@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from tests.helpers.lowering import Converted, export_of
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import Function, assert_verified, build, mlp, modes, network_layers
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.compiler.options import Options
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream import IS_RTX, timing_cache, torch_tensorrt, trt
 from trt_quant.upstream.building import NetworkBuilder
@@ -166,7 +166,7 @@ def test_a_misspelled_module_gets_a_warning():
 
 @pytest.mark.parametrize("recipe", ["int8", "int4"])
 def test_fp32_accumulation_reaches_packed_layers(recipe):
-    model, x = quantize_uniformly(mlp(256, 256, dtype=torch.half), recipe), torch.randn(2, 5, 256).half()
+    model, x = with_packed_weights(mlp(256, 256, dtype=torch.half), recipe), torch.randn(2, 5, 256).half()
     compiled = build(model, x, use_fp32_acc=True)
     (matmul,) = network_layers(compiled, "matrix_multiply")
     assert compiled.engines[0].network.tensors[matmul.outputs[0]].dtype == "float32"

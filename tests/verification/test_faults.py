@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import trt_quant
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.recipes import CASES, PT2E, model_type
 from tests.helpers.support import Function, assert_verified, build, mlp, network_layers, with_modelopt
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.simulator import Network
 from trt_quant.simulator.network import Layer
 
@@ -104,7 +104,9 @@ def test_faults_in_every_kind_of_layer(kind, dtype):
     layer, x = LAYERS[kind]()
     x = x.to(dtype) if x.is_floating_point() else x
     model = nn.Sequential(layer).to(dtype).eval()
-    model = quantize_uniformly(model, "int8") if kind == "gather" else with_modelopt(model, "INT8_DEFAULT", x)
+    model = (
+        with_packed_weights(model, "int8") if kind == "gather" else with_modelopt(model, "INT8_DEFAULT", x)
+    )
     assert_every_fault_is_found(model, build(model, x), x, (kind, "attention"))
 
 

@@ -6,10 +6,10 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import trt_quant
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.pt2e import Block, quantized
 from tests.helpers.support import build, decibels, mlp, with_modelopt
 from trt_quant import TrtQuantError
-from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def with_torchao(model, x):
@@ -56,13 +56,13 @@ def test_batch_norms_folded_or_not(folds):
 
 def test_an_fp32_float_model_for_a_16_bit_engine():
     model, x = mlp(64, 64), torch.randn(32, 64).half()
-    result = quantize_uniformly(model, "int8").half()
+    result = with_packed_weights(model, "int8").half()
     (error,) = trt_quant.verify(result, build(result, x), (x,), float_model=model).ranking
     assert error.sqnr_db == pytest.approx(decibels(model(x.float()), result(x)), abs=0.3)
 
 
 def test_the_wrong_float_model():
-    x, result = torch.randn(4, 64), quantize_uniformly(mlp(64, 64), "int8")
+    x, result = torch.randn(4, 64), with_packed_weights(mlp(64, 64), "int8")
     compiled = build(result, x)
     assert trt_quant.verify(result, compiled, (x,)).ranking == []
     wrong = {

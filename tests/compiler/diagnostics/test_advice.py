@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.pt2e import Block, quantized
 from tests.helpers.support import Function, build, decibels, mlp, modelopt_config, with_modelopt, with_pt2e
 from trt_quant.formats import INT8, Format, InputQuantizer
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.report import Report
 from trt_quant.targets.quirks import Quirk
 from trt_quant.upstream.toolchain import choose_toolchain
@@ -55,7 +55,7 @@ def test_one_operand():
 
 @pytest.mark.parametrize(("rows", "expected"), [(1, {}), (1024, {"0": 1})])
 def test_weight_only_is_advised_against_only_for_many_rows(rows, expected):
-    compiled = build(quantize_uniformly(mlp(128, 64), "int4"), torch.randn(rows, 128))
+    compiled = build(with_packed_weights(mlp(128, 64), "int4"), torch.randn(rows, 128))
     assert advice(compiled, "one_operand") == expected
 
 
@@ -139,7 +139,7 @@ def test_weights_that_the_builder_widens(name):
     """With its FP8 scales turned into FP32, an NVFP4 table takes 0.75 bytes a value instead of 0.56."""
     is_wide = name == "nvfp4" and Quirk.FOLDED_FP8 in choose_toolchain("sm120")[0].quirks
     table = nn.Embedding(32768, 384).eval()
-    compiled = build(quantize_uniformly(table, name), torch.randint(99, (4, 8)))
+    compiled = build(with_packed_weights(table, name), torch.randint(99, (4, 8)))
     assert (compiled.report.plan_bytes > 0.75 * table.weight.numel()) == is_wide
     assert bool(advice(compiled, "wide_weights")) == is_wide
 
@@ -148,13 +148,13 @@ def test_weights_that_the_builder_widens(name):
 def test_the_estimate_of_a_weights_error(name):
     model = nn.Linear(512, 512)
     model.weight.data = torch.distributions.Laplace(0, 1).sample((512, 512)) * torch.rand(512, 1)
-    packed = quantize_uniformly(model, name)
+    packed = with_packed_weights(model, name)
     (layer,) = build(packed, torch.randn(2, 512)).report.layers
     assert layer.weight_sqnr_db == pytest.approx(decibels(model.weight, packed.weight), abs=1.5)
 
 
 def test_reports_as_data_from_other_versions():
-    report = build(quantize_uniformly(mlp(64, 64), "int8"), torch.randn(2, 64)).report
+    report = build(with_packed_weights(mlp(64, 64), "int8"), torch.randn(2, 64)).report
     data = json.loads(json.dumps(report.to_dict()))
     assert data["advice"][0]["kind"] == "fp32_remainder"
     assert Report.from_dict(data) == report

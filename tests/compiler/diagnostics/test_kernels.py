@@ -11,11 +11,11 @@ from torch import nn
 
 import trt_quant
 from tests.helpers.cli import run
+from tests.helpers.packing import with_packed_weights
 from tests.helpers.support import build, mlp, modes, with_modelopt
 from tests.helpers.transformers import token_ids, transformer, varying
 from trt_quant import TrtQuantError, TrtQuantWarning
 from trt_quant.formats import INT8, Format, PackedWeight, attach_weight
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.report import Report
 
 
@@ -24,7 +24,7 @@ def half(*shape):
 
 
 def test_a_kernel_has_its_layer_types_bytes_and_time():
-    model = quantize_uniformly(nn.Sequential(nn.Linear(1024, 2048, bias=False)).half().eval(), "int4")
+    model = with_packed_weights(nn.Sequential(nn.Linear(1024, 2048, bias=False)).half().eval(), "int4")
     report = build(model, half(8, 1024), target="sm89").report
     (kernel,) = report.kernels
     assert (kernel.kind, kernel.layers, kernel.multiply_adds) == ("matmul", ["0"], 8 * 1024 * 2048)
@@ -67,7 +67,7 @@ def test_sizes_that_vary_count_at_their_optimum(name):
 
 
 def test_a_weight_that_is_dequantized_apart_is_emulated():
-    model, x = quantize_uniformly(mlp(2048, 2048).half(), "nvfp4"), half(8, 2048)
+    model, x = with_packed_weights(mlp(2048, 2048).half(), "nvfp4"), half(8, 2048)
     with pytest.warns(TrtQuantWarning, match=r"1 layer emulated.*no faster than FP16.*Use INT4") as caught:
         report = trt_quant.compile(model, [x], target="sm120").report
     assert len(caught) == 1
@@ -84,7 +84,7 @@ def test_a_weight_that_is_dequantized_apart_is_emulated():
 @pytest.mark.parametrize("compare_fp16", [False, True])
 @pytest.mark.parametrize(("rows", "is_faster"), [(8, True), (2048, False)])
 def test_an_engine_that_gains_nothing_is_warned_of(rows, is_faster, compare_fp16):
-    model = quantize_uniformly(mlp(1024, 2048, 1024).half(), "int4")
+    model = with_packed_weights(mlp(1024, 2048, 1024).half(), "int4")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trt_quant.compile(model, [half(rows, 1024)], target="sm86", compare_fp16=compare_fp16)
@@ -113,14 +113,14 @@ def test_advice_is_ranked_by_time_and_not_by_multiply_adds():
     """The convolution has more multiply-adds, and the large weight takes longer to read."""
     layers = nn.Conv2d(64, 64, 3, padding=1), nn.Flatten(), nn.Linear(64 * 256, 512)
     report = build(
-        quantize_uniformly(nn.Sequential(*layers).half().eval(), "nvfp4"), half(1, 64, 16, 16)
+        with_packed_weights(nn.Sequential(*layers).half().eval(), "nvfp4"), half(1, 64, 16, 16)
     ).report
     assert [entry.name for entry in report.advice] == ["2", "0"]
     assert report.advice[0].share < report.advice[1].share
 
 
 def test_kernels_are_saved_and_shown(tmp_path):
-    compiled = build(quantize_uniformly(mlp(256, 64).half(), "int4"), half(8, 256), compare_fp16=True)
+    compiled = build(with_packed_weights(mlp(256, 64).half(), "int4"), half(8, 256), compare_fp16=True)
     report, file = compiled.report, tmp_path / "m.trtq"
     compiled.save(file)
     assert trt_quant.load(file).report == Report.from_dict(json.loads(json.dumps(report.to_dict()))) == report
