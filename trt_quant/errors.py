@@ -24,5 +24,13 @@ class MissingFormatError(TrtQuantError):
     """A target GPU has no type for one of the model's formats."""
 
 
+class ExportError(TrtQuantError):
+    """``torch.export`` can't trace the model for these inputs."""
+
+
+class EngineBuildError(TrtQuantError):
+    """TensorRT's builder fails on the model, in every form that we can give it."""
+
+
 class TrtQuantWarning(UserWarning):
     """Something that costs speed or accuracy, but does not stop the work."""

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trt_quant.common.context import isolated
+from trt_quant.common.context import collecting_rarely, isolated
 from trt_quant.errors import TrtQuantError
 
 if TYPE_CHECKING:
@@ -16,8 +14,6 @@ if TYPE_CHECKING:
 
     from trt_quant.api.compiled import CompiledModule
     from trt_quant.targets.toolchain import TargetSpec
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
 def compile(
@@ -50,36 +46,18 @@ def compile(
     if inputs is not None and arg_inputs is not None:
         raise TrtQuantError("got both `inputs` and `arg_inputs`", remedy="Pass one: they mean the same.")
     inputs = arg_inputs if inputs is None else inputs
-    with isolated(fork_rng=False), _collecting_rarely():
+    with isolated(fork_rng=False), collecting_rarely():
         from trt_quant.api.compiled import CompiledModule
-        from trt_quant.common.gpu import device_of
+        from trt_quant.compiler.diagnostics.omissions import warn_of
         from trt_quant.compiler.export.examples import make_examples
         from trt_quant.compiler.options import Options
         from trt_quant.compiler.pipeline import run_pipeline
         from trt_quant.detection import sources_of
         from trt_quant.quantization.state import attachments_of
 
-        sources, device = sources_of(model), device_of(model)
-        if settings.get("device") is None and device is not None and device.type == "cuda":
-            settings["device"] = device
-        options = Options.parse(target, require_native, **settings)
-        options.warn_of_unknown_modules(model)
+        sources = sources_of(model)
+        options = Options.for_model(model, target=target, require_native=require_native, **settings)
         examples = make_examples(model, inputs, kwarg_inputs, dynamic_shapes)
         artifact = run_pipeline(model, sources, examples, options)
+        warn_of(artifact.report.left_out)
         return CompiledModule(artifact.attach(attachments_of(model)), getattr(model, "config", None))
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Let the garbage collector run less often: tracing makes millions of objects, and frees few of them.
-
-    It stays on, so that the cycles of other threads are still freed.
-    """
-    before = gc.get_threshold()
-    during = (before[0] and max(before[0], _ALLOCATIONS_BETWEEN_COLLECTIONS), *before[1:])
-    gc.set_threshold(*during)
-    try:
-        yield
-    finally:
-        if gc.get_threshold() == during:
-            gc.set_threshold(*before)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ EXCLUSIVE = threading.RLock()
 ``torch.export`` patches ``nn.Module`` and sets global flags, transformers switches torch's default type while
 it builds a model, and we adjust the user's model, which several threads may share.
 """
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
 @contextlib.contextmanager
@@ -34,3 +37,19 @@ def isolated(*, fork_rng: bool = True) -> Iterator[None]:
             torch.autocast("cuda", enabled=False),
         ):
             yield
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Let the garbage collector run less often: tracing makes millions of objects, and frees few of them.
+
+    It stays on, so that the cycles of other threads are still freed.
+    """
+    before = gc.get_threshold()
+    during = (before[0] and max(before[0], _ALLOCATIONS_BETWEEN_COLLECTIONS), *before[1:])
+    gc.set_threshold(*during)
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == during:
+            gc.set_threshold(*before)

@@ -121,9 +121,7 @@ class ConvertedStage:
             return tuple(ranges.spec(names[node], fake_of(node)) for node in nodes)
 
         self._inputs, self._outputs = specs(stage.inputs), specs(stage.outputs)
-        widest, *others = dict.fromkeys(
-            specs(stage.inputs, one) for one in ranges_of_profiles(graph, exported.ranges)
-        )
+        widest, *others = dict.fromkeys(specs(stage.inputs, one) for one in exported.profiles)
         self._decoding = others[0] if others else None
         self._builder = NetworkBuilder(widest, settings, toolchain, self._decoding)
         self._probes = convert_stage(graph, stage, self._builder, self._outputs)
@@ -221,20 +219,6 @@ def _block(
     inputs = tuple(names[node] for node in graph.find_nodes(op="placeholder"))
     outputs = map_arg(graph.output_node().args[0], lambda node: Reference(names[node]))
     return Block(inputs, tuple(steps), tuple(outputs), constants)
-
-
-def ranges_of_profiles(graph: Graph, ranges: SymbolRanges) -> list[SymbolRanges]:
-    """Return the ranges of each profile. The first is the widest, and the report describes the last."""
-    tokens: Any = next((fake_of(node.args[1]).shape[2] for node in graph.calls(UPDATE_CACHE)), 1)
-    if isinstance(tokens, int):
-        return [ranges]
-    # With one token, there is one to compute logits for.
-    wanted = [
-        fake_of(node).shape[0]
-        for node in graph.fx.find_nodes(op="placeholder")
-        if node.name == "logit_indices"
-    ]
-    return [ranges.tuned_for_most(tokens), ranges.fixed_at_one([tokens, *wanted])]
 
 
 def aliases_of(network: Network) -> Mapping[str, str]:

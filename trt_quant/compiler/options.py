@@ -12,7 +12,9 @@ from typing import Any
 
 import platformdirs
 from torch import fx, nn
+from torch.export import ExportedProgram
 
+from trt_quant.common.gpu import device_of
 from trt_quant.common.text import class_name, did_you_mean
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
@@ -68,6 +70,8 @@ class Options:
         lora_modules: The ends of the paths of the layers that such an adapter may change.
         upstream: Torch-TensorRT's ``CompilationSettings``.
         dump_folder: Where to write the graph after each pass.
+        token_inputs: For a decoding step, the inputs whose last axis counts tokens. The engine gets a second
+            optimization profile, in which that is 1.
     """
 
     toolchain: Toolchain
@@ -81,6 +85,7 @@ class Options:
     upstream: Any
     cache: CacheSettings
     dump_folder: Path | None
+    token_inputs: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, target: TargetSpec = None, require_native: bool = False, **settings: Any) -> Options:
@@ -120,7 +125,17 @@ class Options:
             Path(dump).expanduser() if dump else None,
         )
 
-    def warn_of_unknown_modules(self, model: object) -> None:
+    @classmethod
+    def for_model(cls, model: nn.Module | ExportedProgram, **arguments: Any) -> Options:
+        """Parse the arguments. The default device is the model's GPU."""
+        device = device_of(model)
+        if arguments.get("device") is None and device is not None and device.type == "cuda":
+            arguments["device"] = device
+        options = cls.parse(**arguments)
+        options._warn_of_unknown_modules(model)
+        return options
+
+    def _warn_of_unknown_modules(self, model: object) -> None:
         """Warn of a name in ``torch_executed_modules`` that has no effect. A graph has lost its modules."""
         if not self.torch_modules or not isinstance(model, nn.Module):
             return

@@ -20,9 +20,9 @@ from trt_quant.compiler.diagnostics import modes, reporting
 from trt_quant.compiler.diagnostics.advice import advise
 from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.launches import Launches
-from trt_quant.compiler.diagnostics.omissions import find_omissions, warn_of
+from trt_quant.compiler.diagnostics.omissions import find_omissions
 from trt_quant.compiler.export.examples import Examples
-from trt_quant.compiler.export.exporting import Exported, export
+from trt_quant.compiler.export.exporting import Exported, export, with_decode_profile
 from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.options import Options
 from trt_quant.compiler.partition import Partition, partition
@@ -30,7 +30,8 @@ from trt_quant.compiler.passes.order import lower, lower_in_fp16
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.detection.source import Source
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import EngineBuildError, TrtQuantError, TrtQuantWarning
+from trt_quant.ir.dump import format_graph
 from trt_quant.ir.graph import Graph, clean_path, module_name, module_path
 from trt_quant.report.kernels import Cost
 from trt_quant.report.reasons import Reason
@@ -51,11 +52,16 @@ SAFER_FORMS: tuple[tuple[str, dict[str, Any]], ...] = (
 def run_pipeline(
     model: nn.Module | ExportedProgram, sources: list[Source], examples: Examples, options: Options
 ) -> Artifact:
-    """Export the model, and compile its graph unless the disk cache has the result already."""
+    """Export the model, and compile its graph unless the disk cache has the result already.
+
+    The caller warns of the report's `left_out`: one of several programs leaves the others' weights unused.
+    """
     progress = Progress()
     lora = LoraBranches(model, options.lora_rank, options.lora_modules) if options.lora_rank else None
     with progress.stage("export"):
         exported = export(model, examples, sources, lora)
+    if options.token_inputs:
+        exported = with_decode_profile(exported, options.token_inputs)
     artifact = compile_cached(exported, options, progress, compile_exported)
     report = dataclasses.replace(
         artifact.report,
@@ -65,9 +71,6 @@ def run_pipeline(
     artifact = artifact.replace(
         report=dataclasses.replace(report, left_out=find_omissions(exported.program, report))
     )
-    # One of several programs leaves the others' weights unused. Whoever joins them warns.
-    if not getattr(model, "is_one_of_several_programs", False):
-        warn_of(artifact.report.left_out)
     if lora is not None:
         own = {path: weights for path, weights in lora.adapter.items() if path in lora.slots}
         artifact = with_adapter(with_slots(artifact, lora.slots, lora.stacks), own, type(model).__name__)
@@ -139,7 +142,7 @@ def _build_in_any_form(exported: Exported, options: Options, progress: Progress)
         settings = dataclasses.replace(options, upstream=dataclasses.replace(options.upstream, **changes))
         with progress.stage("lower"):
             graph, toolchain = lower(exported, settings, tuned=form is None)
-        if any(len(graph.fx.nodes) == len(failed.fx.nodes) for failed, _ in failures):
+        if any(format_graph(graph) == format_graph(failed) for failed, _ in failures):
             continue  # This form changes nothing in this model.
         try:
             built = _build(graph, exported, toolchain, settings, progress)
@@ -155,7 +158,7 @@ def _build_in_any_form(exported: Exported, options: Options, progress: Progress)
         culprit = find_culprit(graph, failure.stage, exported, toolchain, options.upstream)
     module = module_path(culprit) if culprit else ""
     keep_out = f"torch_executed_modules=[{module!r}]" if module else "torch_executed_ops"
-    raise TrtQuantError(
+    raise EngineBuildError(
         f"{toolchain.name} could not build the engine for {', '.join(toolchain.targets)}"
         + (f", from {culprit.target} on" if culprit else "")
         + f". {failure}",

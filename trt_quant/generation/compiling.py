@@ -2,237 +2,222 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
+import warnings
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import DynamicCache, EncoderDecoderCache
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
-from trt_quant.common.gpu import CPU, device_of
+from trt_quant.checkpoints.preprocessors import find_tokenizer, load_processor
+from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder
 from trt_quant.common.text import first_line
-from trt_quant.errors import TrtQuantError
-from trt_quant.generation.inspection import CacheLayout, refusal, runnable, vocabulary_of
+from trt_quant.compiler.diagnostics.omissions import warn_of
+from trt_quant.compiler.diagnostics.reporting import join_reports
+from trt_quant.compiler.export.examples import make_examples
+from trt_quant.compiler.options import Options
+from trt_quant.compiler.pipeline import run_pipeline
+from trt_quant.data.example_inputs import check_length, default_length
+from trt_quant.detection import sources_of
+from trt_quant.errors import EngineBuildError, ExportError, TrtQuantError, TrtQuantWarning
+from trt_quant.generation.inspection import CacheLayout, inspect_model, mel_shape, vocabulary_of
 from trt_quant.generation.kv_cache import Past
+from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
 from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower, takes_images
-from trt_quant.report.kernels import Cost
-from trt_quant.report.layer import Omission
-from trt_quant.runtime.artifact import ENCODER, Artifact
+from trt_quant.runtime.artifact import ENCODER, Artifact, LanguageModel
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import DEFAULT_LENGTH
 
 PREFILL_CHUNK = 256
-"""The most tokens in one step. It bounds the scratch memory, and is enough to be bound by arithmetic."""
-
-_TRIAL_SLOTS = 8
-# Rounding, of quantized activations too, stays far above this. A wrong mask or position does not.
-_TRIAL_DB = 15.0
+"""The most tokens in one step. It bounds the scratch memory, and is enough to be compute-bound."""
 
 
-class ProgramSpec(NamedTuple):
-    """A module to compile, with its keyword inputs."""
+class _Program(NamedTuple):
+    """A module to compile, with its keyword inputs. `token_inputs` are as in `Options`."""
 
     module: nn.Module
     inputs: dict[str, Any]
+    token_inputs: tuple[str, ...] = ()
 
 
-class NoFixedCache(Exception):
-    """The model's code does not work with a cache of fixed size. The message says why."""
+class LanguageModelCompiler:
+    """Checks and inspects a model when it is made, so that a mistake shows before a long quantization.
 
+    The min of `batch` and `length` is ignored: the engine always takes sizes from 1.
+    """
 
-def growing_layout(model: nn.Module, layout: CacheLayout, batch: Range, length: Range) -> ProgramSpec:
-    """The opt shapes are those of decoding: one new token after a cache."""
-    new, slots = Range(1, 1, length.max), length._replace(min=1)
-    keys, values = ([_like(seen, batch, slots) for seen in side] for side in (layout.keys, layout.values))
-    tokens = _integers(batch, new)
-    inputs = Past(_integers(batch, slots), keys, values).arguments(tokens, tokens, tokens, _integers(new))
-    return ProgramSpec(Step(model), inputs)
+    def __init__(
+        self, model: Any, batch: Range, length: Range | None, tokenizer: Any, processor: Any, growing: bool
+    ) -> None:
+        if not is_causal_model(model) and not is_encoder_decoder(model):
+            raise TrtQuantError(
+                f"a {type(model).__name__} is no causal language model or encoder-decoder of transformers",
+                remedy="Pass one with its head, as AutoModelForCausalLM loads it, or use trt_quant.compile.",
+            )
+        if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+            raise TrtQuantError(
+                f"`tokenizer` is a {type(tokenizer).__name__}", remedy="Pass what AutoTokenizer loads."
+            )
+        if growing and is_encoder_decoder(model):
+            raise TrtQuantError("an encoder-decoder has no growing cache", remedy="Leave growing_cache out.")
+        self._batch, self._length = batch._replace(min=1), _checked_length(model, length)
+        self._growing, self._dtype = growing, model.dtype
+        self._layout = inspect_model(model, self._length.max)
+        self.tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
+        self._attachments = pack_tokenizer(self.tokenizer) | pack_processor(_processor_of(model, processor))
 
+    def compile(self, model: Any, arguments: dict[str, Any]) -> Artifact:
+        """Compile the model or its quantized copy. `arguments` are those of `trt_quant.compile`."""
+        if arguments.get("lora_rank") and (self._layout.cross or takes_images(model)) and not self._growing:
+            raise TrtQuantError(
+                "lora_rank applies only to a model with one program",
+                remedy="Merge the adapter into the weights.",
+            )
+        # The cache has the model's type, which quantizing may have changed.
+        layout = self._layout if model.dtype == self._dtype else inspect_model(model, self._length.max)
+        artifact = self._with_either_cache(model, layout, arguments)
+        warn_of(artifact.report.left_out)
+        return artifact.attach(self._attachments)
 
-def fixed_layouts(
-    model: Any, layout: CacheLayout, batch: Range, length: Range
-) -> tuple[ProgramSpec, ProgramSpec | None, bool]:
-    """Return a causal model's step, its vision tower if it has one, and whether it has sliding windows."""
-    inputs, tower = _step_inputs(layout.keys, layout.values, batch, length), None
-    if takes_images(model):
-        vision, table = model.config.vision_config, model.get_input_embeddings()
-        pixels = Input((1, vision.num_channels, vision.image_size, vision.image_size), dtype=model.dtype)
-        tower, new = (
-            ProgramSpec(VisionTower(model), {"pixel_values": pixels}),
-            inputs["input_ids"].dimensions[1],
+    def _with_either_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
+        if self._growing:
+            return self._with_growing_cache(model, layout, arguments)
+        if (reason := layout.why_not_fixed) is None:
+            try:
+                return self._with_fixed_cache(model, layout, arguments)
+            except (ExportError, EngineBuildError) as error:
+                if layout.cross:
+                    raise
+                reason = first_line(error)
+        artifact = self._with_growing_cache(model, layout, arguments)
+        message = f"{type(model).__name__} gets a growing cache, which is slower. With a fixed one: {reason}"
+        warnings.warn(message, TrtQuantWarning, stacklevel=5)
+        return artifact
+
+    def _with_growing_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
+        # The opt shapes are those of decoding: one new token after a cache.
+        batch, new, slots = self._batch, Range(1, 1, self._length.max), self._length._replace(min=1)
+        past = Past(_integers(batch, slots), *(_resized(side, batch, slots) for side in layout[:2]))
+        tokens = _integers(batch, new)
+        step = _Program(Step(model), past.arguments(tokens, tokens, tokens, _integers(new)))
+        return _compile(step, arguments).replace(language_model=_describe(model, layout))
+
+    def _with_fixed_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
+        batch, slots = self._batch, self._length.max
+        new = Range(1, 1, min(slots, PREFILL_CHUNK))
+        encoder, from_encoder = self._encoder(model, layout, new)
+        inputs = {
+            "input_ids": _integers(batch, new),
+            "position_ids": _integers(batch, new),
+            "logit_indices": _integers(new),
+            "cache_lengths": Input.of_ranges((batch,), torch.int32),
+            "cache_keys": _resized(layout.keys, batch, slots),
+            "cache_values": _resized(layout.values, batch, slots),
+            **from_encoder,
+        }
+        artifact = _compile(_Program(FixedStep(model), inputs, ("input_ids", "logit_indices")), arguments)
+        if encoder is not None:
+            artifact = _with_encoder(artifact, _compile(encoder, arguments))
+        description = dataclasses.replace(
+            _describe(model, layout),
+            has_fixed_cache=True,
+            has_windows=not layout.cross and _has_windows(model, slots),
+            image_token=model.config.image_token_id if takes_images(model) else None,
         )
-        inputs["image_embeddings"] = Input.of_ranges((batch, new, table.embedding_dim), model.dtype)
-        inputs["is_image"] = Input.of_ranges((batch, new), torch.bool)
-    return ProgramSpec(FixedStep(model), inputs), tower, _try_fixed_step(model, layout, length.max)
+        return artifact.replace(language_model=description)
+
+    def _encoder(self, model: Any, layout: CacheLayout, new: Range) -> tuple[_Program | None, dict[str, Any]]:
+        """Return the encoder or vision tower, if any, and the step's inputs that take its results."""
+        batch, source = self._batch, self._length._replace(min=1)
+        if takes_images(model):
+            vision, width = model.config.vision_config, model.get_input_embeddings().embedding_dim
+            pixels = Input((1, vision.num_channels, vision.image_size, vision.image_size), dtype=model.dtype)
+            return _Program(VisionTower(model), {"pixel_values": pixels}), {
+                "image_embeddings": Input.of_ranges((batch, new, width), model.dtype),
+                "is_image": Input.of_ranges((batch, new), torch.bool),
+            }
+        if not layout.cross:
+            return None, {}
+        if model.main_input_name != "input_ids":
+            features = Input.of_ranges((batch, *mel_shape(model)), model.dtype)
+            cross = {name: _resized(side, batch) for name, side in layout.cross.items()}
+            return _Program(Encoder(model), {"input_features": features}), cross
+        tokens = _integers(batch, source)
+        cross = {name: _resized(side, batch, source) for name, side in layout.cross.items()}
+        encoder = _Program(Encoder(model), {"input_ids": tokens, "attention_mask": tokens})
+        return encoder, {**cross, "cross_mask": tokens}
 
 
-def decoder_layouts(model: Any, batch: Range, length: Range) -> tuple[ProgramSpec, ProgramSpec]:
-    """Return an encoder-decoder's step and its encoder, after checking that they reproduce it."""
-    is_text, source = model.main_input_name == "input_ids", length._replace(min=1)
-    inputs = {"input_ids": _integers(batch, source), "attention_mask": _integers(batch, source)}
-    if not is_text:
-        frames = model.config.max_source_positions * 2
-        inputs = {"input_features": Input.of_ranges((batch, model.config.num_mel_bins, frames), model.dtype)}
-    try:
-        with runnable(model):
-            own = _try_decoder(model, inputs)
-    except TrtQuantError:
-        raise
-    except Exception as error:  # A model's code may raise anything.
-        raise refusal(model, f"it fails with one ({type(error).__name__}: {first_line(error)})") from error
-    step = _step_inputs(*_specs(own.self_attention_cache), batch, length)
-    for name, side in zip(("cross_keys", "cross_values"), _specs(own.cross_attention_cache), strict=True):
-        step[name] = [_like(seen, batch, source if is_text else seen.max_shape[2]) for seen in side]
-    if is_text:
-        step["cross_mask"] = inputs["attention_mask"]
-    return ProgramSpec(FixedStep(model), step), ProgramSpec(Encoder(model), inputs)
+def _compile(program: _Program, arguments: dict[str, Any]) -> Artifact:
+    module = program.module
+    sources = sources_of(module)
+    options = dataclasses.replace(Options.for_model(module, **arguments), token_inputs=program.token_inputs)
+    return run_pipeline(module, sources, make_examples(module, None, program.inputs, None), options)
 
 
-def _step_inputs(keys: list[Input], values: list[Input], batch: Range, length: Range) -> dict[str, Any]:
-    new = Range(1, 1, min(length.max, PREFILL_CHUNK))
-    return {
-        "input_ids": _integers(batch, new),
-        "position_ids": _integers(batch, new),
-        "logit_indices": _integers(new),
-        "cache_lengths": Input.of_ranges((batch,), torch.int32),
-        "cache_keys": [_like(seen, batch, length.max) for seen in keys],
-        "cache_values": [_like(seen, batch, length.max) for seen in values],
-    }
+def _with_encoder(step: Artifact, encoder: Artifact) -> Artifact:
+    for index, engine in enumerate(encoder.engines):
+        engine.name = f"{ENCODER}_{index}"
+    programs = {**step.programs, ENCODER: encoder.main}
+    return step.replace(programs=programs, report=join_reports(encoder.report, step.report))
 
 
-def _try_fixed_step(model: Any, layout: CacheLayout, slots: int) -> bool:
-    """Continue rows of unequal lengths, and compare with the model. Return whether it has sliding windows."""
-    ids = _trial_tokens(model)
-    mask = torch.ones_like(ids)
-    mask[1, 0], step, own = 0, FixedStep(model), DynamicCache()
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    try:
-        with runnable(model):
-            given = {"position_ids": positions} if step.accepts("position_ids") else {}
-            expected = model(
-                input_ids=ids, attention_mask=mask, past_key_values=own, use_cache=True, **given
-            ).logits
-            before = [[torch.stack([one[0, :, :2], one[1, :, 1:]]) for one in side] for side in _tensors(own)]
-            result = step(**_last_token(ids, mask.sum(1) - 1, before, max(min(slots, _TRIAL_SLOTS), 3)))
-            config = model.config.get_text_config(decoder=True)
-    except Exception as error:  # A model's code may raise anything.
-        raise NoFixedCache(f"it fails with one ({type(error).__name__}: {first_line(error)})") from error
-    # The first layer's keys depend on the tokens and positions alone, so no rounding blurs them.
-    found, wanted = result["keys"][0][1, :, 1], own.layers[0].keys[1, :, 2]
-    if not torch.allclose(found, wanted, rtol=0.02, atol=0.02 * float(wanted.abs().mean())):
-        raise NoFixedCache("it takes its positions from the cache's length")
-    if not _agrees(expected[:, -1:], result["logits"]):
-        raise NoFixedCache("it makes its masks in a way of its own")
+def _describe(model: Any, layout: CacheLayout) -> LanguageModel:
+    defaults = json.loads(model.generation_config.to_json_string())
+    return LanguageModel(vocabulary_of(model), layout.positions_skip_padding, defaults)
+
+
+def _has_windows(model: Any, slots: int) -> bool:
+    config = model.config.get_text_config(decoder=True)
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     return any(window and window < slots for window in windows)
-
-
-def _try_decoder(model: Any, inputs: dict[str, Input]) -> Any:
-    """Return the model's own cache after three tokens, after checking the step against it."""
-    ids, own = _trial_tokens(model), EncoderDecoderCache(DynamicCache(), DynamicCache())
-    source: dict[str, Tensor] = {"input_ids": ids.flip(1), "attention_mask": torch.ones_like(ids)}
-    if spec := inputs.get("input_features"):
-        source = {"input_features": torch.randn(len(ids), *spec.max_shape[1:]).to(ids.device, spec.dtype)}
-    expected = model(**source, decoder_input_ids=ids, past_key_values=own, use_cache=True)
-    before = [[one[:, :, :2] for one in side] for side in _tensors(own.self_attention_cache)]
-    cross = dict(zip(("cross_keys", "cross_values"), _tensors(own.cross_attention_cache), strict=True))
-    arguments = _last_token(ids, ids.new_full((len(ids),), 2), before, _TRIAL_SLOTS)
-    result = FixedStep(model)(**arguments, **cross, cross_mask=source.get("attention_mask"))
-    if not _agrees(expected.logits[:, -1:], result["logits"]):
-        raise refusal(model, "its decoder makes its masks or positions in a way of its own")
-    return own
-
-
-def _last_token(ids: Tensor, lengths: Tensor, before: list[list[Tensor]], slots: int) -> dict[str, Any]:
-    keys, values = before
-
-    def padded(side: list[Tensor]) -> list[Tensor]:
-        # Not zeros, so that a slot which should be masked shows.
-        return [torch.nn.functional.pad(one, (0, 0, 0, slots - one.shape[2]), value=9.0) for one in side]
-
-    return {
-        "input_ids": ids[:, -1:],
-        "position_ids": lengths[:, None],
-        "logit_indices": ids.new_zeros(1),
-        "cache_lengths": lengths.int(),
-        "cache_keys": padded(keys),
-        "cache_values": padded(values),
-    }
-
-
-def _trial_tokens(model: Any) -> Tensor:
-    return torch.arange(3, 9, device=device_of(model) or CPU).view(2, 3) % vocabulary_of(model)
-
-
-def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
-    return [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
-
-
-def _specs(cache: Any) -> tuple[list[Input], list[Input]]:
-    keys, values = ([Input(one.shape, dtype=one.dtype) for one in side] for side in _tensors(cache))
-    return keys, values
-
-
-def _agrees(expected: Tensor, actual: Tensor) -> bool:
-    expected, actual = (one.float() - one.float().mean(-1, keepdim=True) for one in (expected, actual))
-    return bool((expected - actual).norm() <= expected.norm() * 10 ** (-_TRIAL_DB / 20))
 
 
 def _integers(*sizes: Range | int) -> Any:
     return Input.of_ranges(sizes, torch.int64)
 
 
-def _like(seen: Input, batch: Range, slots: Range | int) -> Any:
-    return Input.of_ranges((batch, seen.max_shape[1], slots, seen.max_shape[3]), seen.dtype)
-
-
-def join(first: Artifact, step: Artifact) -> Artifact:
-    """Return the step's artifact with the first program in it. The report counts each of them once."""
-    for index, engine in enumerate(first.engines):
-        engine.name = f"{ENCODER}_{index}"
-    before, after = first.report, step.report
-    summed = (
-        "layers",
-        "embeddings",
-        "fallbacks",
-        "kernels",
-        "advice",
-        "engine_count",
-        "plan_bytes",
-        "weight_bytes",
-    )
-    changes: dict[str, Any] = {name: getattr(before, name) + getattr(after, name) for name in summed}
-    changes |= {name: _sum(getattr(before, name), getattr(after, name)) for name in ("cost", "fp16_cost")}
-    changes["seconds"] = {
-        name: before.seconds.get(name, 0) + after.seconds.get(name, 0)
-        for name in before.seconds | after.seconds
-    }
-    changes["unused_quantizers"] = [
-        name for name in after.unused_quantizers if name in before.unused_quantizers
+def _resized(seen: list[Input], batch: Range, slots: Range | int | None = None) -> Any:
+    """Return the specs ``[batch, heads, slots, head size]`` with this batch, and these slots if given."""
+    return [
+        Input.of_ranges((batch, one.max_shape[1], slots or one.max_shape[2], one.max_shape[3]), one.dtype)
+        for one in seen
     ]
-    changes["left_out"] = _left_out(before.left_out, after.left_out)
-    return step.replace(
-        programs={**step.programs, ENCODER: first.main}, report=dataclasses.replace(after, **changes)
-    )
 
 
-def _left_out(first: list[Omission], second: list[Omission]) -> list[Omission]:
-    """A weight is unused only if neither program uses it."""
+def _checked_length(model: Any, length: Range | None) -> Range:
+    # Whisper's config limits its decoder under another name.
+    limit = getattr(model.config, "max_target_positions", None)
+    if limit and length is None:
+        length = Range(*(min(size, limit) for size in DEFAULT_LENGTH))
+    length = length or default_length(model)
+    if limit and length.max > limit:
+        raise TrtQuantError(
+            f"{type(model).__name__} has positions for {limit} tokens, not for {length.max}",
+            remedy=f"Ask for a length of at most {limit}.",
+        )
+    check_length(model, length)
+    if length.max < 2:
+        raise TrtQuantError("a length of 1 leaves no room to generate", remedy="Ask for 2 or more.")
+    return length
 
-    def is_real(one: Omission, others: list[Omission]) -> bool:
-        unused = (other.name for other in others if other.kind == "unused_weights")
-        return one.kind != "unused_weights" or any(f"{one.name}.".startswith(f"{name}.") for name in unused)
 
-    real = [one for own, others in ((first, second), (second, first)) for one in own if is_real(one, others)]
-    return list({(one.name, one.kind): one for one in real}.values())
-
-
-def _sum(first: Cost | None, second: Cost | None) -> Cost | None:
-    if first is None or second is None:
-        return None
-    scratch = None if first.scratch_bytes is None else first.scratch_bytes + (second.scratch_bytes or 0)
-    totals: Any = {
-        name: getattr(first, name) + getattr(second, name)
-        for name in ("launches", "bytes_moved", "estimated_ms")
-    }
-    return dataclasses.replace(second, **totals, scratch_bytes=scratch)
+def _processor_of(model: Any, given: Any) -> Any:
+    """Return the processor for the model's audio or images; None if it takes neither, or has none."""
+    is_audio = model.main_input_name == "input_features"
+    if given is not None:
+        given = getattr(given, "feature_extractor" if is_audio else "image_processor", given)
+        if not hasattr(given, "to_json_string") or not (is_audio or takes_images(model)):
+            raise TrtQuantError(
+                f"`processor` is a {type(given).__name__}, which this model has no use for",
+                remedy="Pass a speech model's feature extractor, or LLaVA's image processor.",
+            )
+        return given
+    if is_audio or takes_images(model):
+        with contextlib.suppress(TrtQuantError):
+            return load_processor(model, "AutoFeatureExtractor" if is_audio else "AutoImageProcessor")
+    return None

@@ -4,60 +4,121 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 
+from trt_quant.checkpoints.sources import is_causal_model
+from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.text import first_line
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.kv_cache import Past, count_positions
-from trt_quant.generation.steps import Step, without_peft
+from trt_quant.generation.steps import FixedStep, Step, without_peft
 from trt_quant.signature.inputs import Input
 
 _PLAIN_ENGINE = "For an engine without a cache, use trt_quant.compile, or --no-cache on the command line."
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_CROSS = ("cross_keys", "cross_values")
 _MASK = ((1, 1, 1), (0, 1, 1))
+
+_TRIAL_SLOTS = 8
+# Rounding, of quantized activations too, stays far above this. A wrong mask or position does not.
+_TRIAL_DB = 15.0
 
 
 class CacheLayout(NamedTuple):
-    """Each layer's key and value specs, at the trial's batch and length, and how positions are counted."""
+    """What a model's KV cache looks like. Each list has one spec for each layer, at the trial's sizes.
+
+    Attributes:
+        positions_skip_padding: Whether the model, given no positions, counts only unmasked tokens.
+        why_not_fixed: Why the model's code does not work with a cache of fixed size, if it does not.
+        cross: An encoder-decoder's cross-attention keys and values, by the step's names for them.
+    """
 
     keys: list[Input]
     values: list[Input]
-    positions_skip_padding: bool
+    positions_skip_padding: bool = False
+    why_not_fixed: str | None = None
+    cross: Mapping[str, list[Input]] = {}
 
 
-def inspect_model(model: Any, max_length: int | None = None) -> CacheLayout:
-    """Run the model, and check that `Step` reproduces it. Raise if it can't be compiled with a cache."""
-    _check_config(model)
-    _check_rotations(model, max_length)
-    mask = torch.tensor(_MASK, device=model.get_input_embeddings().weight.device)
-    ids = torch.arange(3, 3 + mask.numel(), device=mask.device).view_as(mask) % vocabulary_of(model)
-    own = DynamicCache()
+def inspect_model(model: Any, max_length: int) -> CacheLayout:
+    """Run the model, and check that our step reproduces it. Raise if it can't be compiled with a cache."""
+    if is_causal := is_causal_model(model):
+        _check_config(model)
+        _check_rotations(model, max_length)
+    ids = torch.arange(3, 9, device=device_of(model) or CPU).view(2, 3) % vocabulary_of(model)
     try:
-        with runnable(model):
-            model(input_ids=ids, attention_mask=mask, past_key_values=own, use_cache=True)
-            if not own.layers or any(getattr(layer.keys, "ndim", 0) != 4 for layer in own.layers):
-                raise refusal(model, "it does not keep keys and values for each layer")
-            keys = [Input(layer.keys.shape, dtype=layer.keys.dtype) for layer in own.layers]
-            values = [Input(layer.values.shape, dtype=layer.values.dtype) for layer in own.layers]
-            past = Past.empty(len(ids), keys, values, mask.device)
-            # The first layer's keys depend on the tokens and positions alone, so no rounding blurs this.
-            for skip_padding in (False, True):
-                found = _first_keys(model, past, ids, mask, count_positions(mask, skip_padding))
-                if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
-                    return CacheLayout(keys, values, skip_padding)
+        with _runnable(model):
+            return _inspect_causal(model, ids, max_length) if is_causal else _inspect_decoder(model, ids)
     except TrtQuantError:
         raise
     except Exception as error:  # A model's code may raise anything.
-        raise refusal(model, f"it fails with one ({type(error).__name__}: {first_line(error)})") from error
-    raise refusal(model, "it numbers its positions in a way of its own")
+        raise _refusal(model, _fails(error)) from error
+
+
+def _inspect_causal(model: Any, ids: Tensor, max_length: int) -> CacheLayout:
+    mask, own = torch.tensor(_MASK, device=ids.device), DynamicCache()
+    model(input_ids=ids, attention_mask=mask, past_key_values=own, use_cache=True)
+    if not own.layers or any(getattr(layer.keys, "ndim", 0) != 4 for layer in own.layers):
+        raise _refusal(model, "it does not keep keys and values for each layer")
+    keys, values = _specs(own)
+    past = Past.empty(len(ids), keys, values, ids.device)
+    # The first layer's keys depend on the tokens and positions alone, so no quantization blurs this.
+    for skip_padding in (False, True):
+        found = _first_keys(model, past, ids, mask, count_positions(mask, skip_padding))
+        if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
+            return CacheLayout(keys, values, skip_padding, _why_not_fixed(model, ids, mask, max_length))
+    raise _refusal(model, "it numbers its positions in a way of its own")
+
+
+def _why_not_fixed(model: Any, ids: Tensor, mask: Tensor, slots: int) -> str | None:
+    """Decode one token for rows of unequal lengths with a fixed cache, and compare with the model."""
+    step, own = FixedStep(model), DynamicCache()
+    given = {"position_ids": count_positions(mask, skip_padding=True)} if step.accepts("position_ids") else {}
+    try:
+        expected = model(input_ids=ids, attention_mask=mask, past_key_values=own, use_cache=True, **given)
+        before = [[torch.stack([one[0, :, :2], one[1, :, 1:]]) for one in side] for side in _tensors(own)]
+        result = step(**_last_token(ids, mask.sum(1) - 1, before, max(min(slots, _TRIAL_SLOTS), 3)))
+    except Exception as error:  # A model's code may raise anything.
+        return _fails(error)
+    found, wanted = result["keys"][0][1, :, 1], own.layers[0].keys[1, :, 2]
+    if not torch.allclose(found, wanted, rtol=0.02, atol=0.02 * float(wanted.abs().mean())):
+        return "it takes its positions from the cache's length"
+    if not _agrees(expected.logits[:, -1:], result["logits"]):
+        return "it makes its masks in a way of its own"
+    return None
+
+
+def _inspect_decoder(model: Any, ids: Tensor) -> CacheLayout:
+    own = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    source = {"input_ids": ids.flip(1), "attention_mask": torch.ones_like(ids)}
+    if model.main_input_name != "input_ids":
+        source = {"input_features": torch.randn(len(ids), *mel_shape(model)).to(ids.device, model.dtype)}
+    expected = model(**source, decoder_input_ids=ids, past_key_values=own, use_cache=True)
+    before = [[one[:, :, :2] for one in side] for side in _tensors(own.self_attention_cache)]
+    cross = dict(zip(_CROSS, _tensors(own.cross_attention_cache), strict=True))
+    arguments = _last_token(ids, ids.new_full((len(ids),), 2), before, _TRIAL_SLOTS)
+    result = FixedStep(model)(**arguments, **cross, cross_mask=source.get("attention_mask"))
+    if not _agrees(expected.logits[:, -1:], result["logits"]):
+        raise _refusal(model, "its decoder makes its masks or positions in a way of its own")
+    specs = dict(zip(_CROSS, _specs(own.cross_attention_cache), strict=True))
+    return CacheLayout(*_specs(own.self_attention_cache), cross=specs)
+
+
+def mel_shape(model: Any) -> tuple[int, int]:
+    """Return the bins and frames of a speech model's input features."""
+    return model.config.num_mel_bins, model.config.max_source_positions * 2
+
+
+def _fails(error: Exception) -> str:
+    return f"it fails with one ({type(error).__name__}: {first_line(error)})"
 
 
 def vocabulary_of(model: Any) -> int:
@@ -67,24 +128,24 @@ def vocabulary_of(model: Any) -> int:
 def _check_config(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_LAYER_TYPES)):
-        raise refusal(model, f"it has {', '.join(others)} layers")
+        raise _refusal(model, f"it has {', '.join(others)} layers")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise refusal(model, "its PEFT adapter puts learnt tokens before the prompt")
+        raise _refusal(model, "its PEFT adapter puts learnt tokens before the prompt")
     if "past_key_values" not in inspect.signature(without_peft(model).forward).parameters:
-        raise refusal(model, "it keeps a state of another kind than keys and values")
+        raise _refusal(model, "it keeps a state of another kind than keys and values")
 
 
-def _check_rotations(model: Any, max_length: int | None) -> None:
+def _check_rotations(model: Any, max_length: int) -> None:
     """A rotation that changes with the length would leave the keys in the cache out of date."""
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
             if kind == "dynamic":
-                raise refusal(model, "its rotary embedding (dynamic) changes with the length")
+                raise _refusal(model, "its rotary embedding (dynamic) changes with the length")
             if kind == "longrope":
                 parameters = module.config.rope_parameters
                 limit = parameters.get(layer_type, parameters)["original_max_position_embeddings"]
-                if max_length is None or max_length > limit:
+                if max_length > limit:
                     raise TrtQuantError(
                         f"its rotary embedding (longrope) changes beyond {limit} tokens",
                         where=type(model).__name__,
@@ -93,7 +154,7 @@ def _check_rotations(model: Any, max_length: int | None) -> None:
 
 
 @contextlib.contextmanager
-def runnable(model: nn.Module) -> Iterator[None]:
+def _runnable(model: nn.Module) -> Iterator[None]:
     """Prepare the model as for export, and disable ModelOpt's quantizers, some of which need CUDA."""
     with borrowed(model), contextlib.ExitStack() as contexts, torch.no_grad():
         for source in sources_of(model):
@@ -122,14 +183,45 @@ def _first_keys(model: nn.Module, past: Past, ids: Tensor, mask: Tensor, positio
         Stopping(model)(**past.arguments(ids, mask, positions, ids.new_zeros(1)))
     except _Reached as reached:
         return reached.args[0]
-    raise refusal(model, "it does not use the cache that it is given")
+    raise _refusal(model, "it does not use the cache that it is given")
 
 
 def _unmasked(keys: Tensor, mask: Tensor) -> Tensor:
     return keys.transpose(1, 2)[mask.bool()]
 
 
-def refusal(model: nn.Module, reason: str) -> TrtQuantError:
+def _refusal(model: nn.Module, reason: str) -> TrtQuantError:
     return TrtQuantError(
         f"it can't be compiled with a cache: {reason}", where=type(model).__name__, remedy=_PLAIN_ENGINE
     )
+
+
+def _last_token(ids: Tensor, lengths: Tensor, before: list[list[Tensor]], slots: int) -> dict[str, Any]:
+    keys, values = before
+
+    def padded(side: list[Tensor]) -> list[Tensor]:
+        # Not zeros, so that a slot which should be masked shows.
+        return [torch.nn.functional.pad(one, (0, 0, 0, slots - one.shape[2]), value=9.0) for one in side]
+
+    return {
+        "input_ids": ids[:, -1:],
+        "position_ids": lengths[:, None],
+        "logit_indices": ids.new_zeros(1),
+        "cache_lengths": lengths.int(),
+        "cache_keys": padded(keys),
+        "cache_values": padded(values),
+    }
+
+
+def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
+    return [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
+
+
+def _specs(cache: Any) -> tuple[list[Input], list[Input]]:
+    keys, values = ([Input(one.shape, dtype=one.dtype) for one in side] for side in _tensors(cache))
+    return keys, values
+
+
+def _agrees(expected: Tensor, actual: Tensor) -> bool:
+    expected, actual = (one.float() - one.float().mean(-1, keepdim=True) for one in (expected, actual))
+    return bool((expected - actual).norm() <= expected.norm() * 10 ** (-_TRIAL_DB / 20))

@@ -6,6 +6,7 @@ import dataclasses
 import operator
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -19,7 +20,8 @@ from trt_quant.ir.marks import Decision, Precision
 from trt_quant.ir.operators import ACTIVATIONS, ARITHMETIC, MOVES, operator_of
 from trt_quant.report import Fallback, LayerReport
 from trt_quant.report.kernels import Cost
-from trt_quant.report.layer import Advice
+from trt_quant.report.layer import Advice, Omission
+from trt_quant.report.report import Report
 from trt_quant.report.text import group_advice
 from trt_quant.targets.cost import LAUNCH_MS
 from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, KernelOperand
@@ -182,3 +184,50 @@ def _only_quantizing_needs(context: DiagnosticContext, launch: Launch) -> bool:
 
 def _is_scaling(product: fx.Node) -> bool:
     return len({str(fake_of(operand).shape) for operand in product.all_input_nodes}) > 1
+
+
+def join_reports(before: Report, after: Report) -> Report:
+    """Return the report of a model that has two programs."""
+    summed = (
+        "layers",
+        "embeddings",
+        "fallbacks",
+        "kernels",
+        "advice",
+        "engine_count",
+        "plan_bytes",
+        "weight_bytes",
+    )
+    changes: dict[str, Any] = {name: getattr(before, name) + getattr(after, name) for name in summed}
+    changes |= {name: _sum(getattr(before, name), getattr(after, name)) for name in ("cost", "fp16_cost")}
+    changes["seconds"] = {
+        name: before.seconds.get(name, 0) + after.seconds.get(name, 0)
+        for name in before.seconds | after.seconds
+    }
+    changes["unused_quantizers"] = [
+        name for name in after.unused_quantizers if name in before.unused_quantizers
+    ]
+    changes["left_out"] = _left_out(before.left_out, after.left_out)
+    return dataclasses.replace(after, **changes)
+
+
+def _left_out(first: list[Omission], second: list[Omission]) -> list[Omission]:
+    """A weight is unused only if neither program uses it."""
+
+    def is_real(one: Omission, others: list[Omission]) -> bool:
+        unused = (other.name for other in others if other.kind == "unused_weights")
+        return one.kind != "unused_weights" or any(f"{one.name}.".startswith(f"{name}.") for name in unused)
+
+    real = [one for own, others in ((first, second), (second, first)) for one in own if is_real(one, others)]
+    return list({(one.name, one.kind): one for one in real}.values())
+
+
+def _sum(first: Cost | None, second: Cost | None) -> Cost | None:
+    if first is None or second is None:
+        return None
+    scratch = None if first.scratch_bytes is None else first.scratch_bytes + (second.scratch_bytes or 0)
+    totals: Any = {
+        name: getattr(first, name) + getattr(second, name)
+        for name in ("launches", "bytes_moved", "estimated_ms")
+    }
+    return dataclasses.replace(second, **totals, scratch_bytes=scratch)

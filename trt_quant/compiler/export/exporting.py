@@ -26,7 +26,7 @@ from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.export.windows import pad_without_branches
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.detection.source import Source
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import ExportError, TrtQuantError, TrtQuantWarning
 from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import fake_of
@@ -39,10 +39,13 @@ _KEEP_EVERY_VALUE = (MOVES | {"to"}) - {"slice", "select", "getitem"}
 
 @dataclass(frozen=True)
 class Exported:
+    """An exported model. `profiles` has the size ranges of each optimization profile, the widest first."""
+
     program: ExportedProgram
     signature: Signature
     ranges: SymbolRanges
     model: nn.Module | ExportedProgram
+    profiles: tuple[SymbolRanges, ...]
 
 
 def export(
@@ -87,7 +90,15 @@ def export(
     signature = dataclasses.replace(signature, table_rows=table_rows(program))
     if program is model:
         signature.flatten(examples.args, examples.kwargs)
-    return Exported(program, signature, ranges, model)
+    return Exported(program, signature, ranges, model, (ranges,))
+
+
+def with_decode_profile(exported: Exported, names: Sequence[str]) -> Exported:
+    """Return it with two profiles: prefill, and decode, where the last axis of the named inputs is 1."""
+    fakes = {node.name: fake_of(node) for node in user_inputs(exported.program)}
+    sizes = [fakes[name].shape[-1] for name in names]
+    profiles = exported.ranges.tuned_for_most(sizes[0]), exported.ranges.fixed_at_one(sizes)
+    return dataclasses.replace(exported, profiles=profiles)
 
 
 def _in_order_of(program: ExportedProgram, examples: Examples, positional: tuple[str, ...]) -> Examples:
@@ -142,7 +153,7 @@ def _export_module(
                 fixed_sizes.must_vary or "Constraints violated" in str(error)
             ):
                 raise fixed_sizes.error from error
-            raise TrtQuantError(
+            raise ExportError(
                 f"torch.export failed: {type(error).__name__}: {str(error).strip()[:2000]}",
                 where=type(module).__name__,
                 remedy="Check that the model runs on these inputs, and that torch.export.export takes it.",

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from trt_quant.compiler.export.examples import Examples
-from trt_quant.errors import TrtQuantError
+from trt_quant.errors import ExportError
 from trt_quant.signature.structure import flatten_with_paths
 
 _NOT_THE_MODELS = (os.path.dirname(torch.__file__) + os.sep, __file__.rpartition("compiler")[0], "<")
@@ -26,7 +26,7 @@ class FixedSizes:
     """
 
     def __init__(self, model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:
-        self.error: TrtQuantError | None = None
+        self.error: ExportError | None = None
         self._shape_env: Any = None
         self._positional = positional
         self.must_vary = any(spec and spec.dynamic_axes for spec in examples.specs)
@@ -61,14 +61,14 @@ class FixedSizes:
             vars(self._shape_env).pop("_set_replacement", None)
 
 
-def _describe(name: str, axis: int, size: Any) -> TrtQuantError:
+def _describe(name: str, axis: int, size: Any) -> ExportError:
     frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_NOT_THE_MODELS)]
     place = (
         f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno}: {frames[-1].line})"
         if frames
         else ""
     )
-    return TrtQuantError(
+    return ExportError(
         f"dimension {axis} can't vary, because the model's code needs it to be {size}{place}",
         where=f"input {name!r}",
         remedy="Give it one size, or turn on the model's own option for other sizes, such as "
