@@ -128,6 +128,15 @@ def test_characters_that_a_tokenizer_spells_in_bytes_come_out_whole(prompt):
     assert "".join(stream.add(token, is_last=False) for token in spelling(text).input_ids) == text
 
 
+def test_a_stray_or_unfinished_byte_is_one_replacement_character():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    stream = TextStream(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), [256], [])
+    pieces = [stream.add(token, is_last=False) for token in (*"é".encode(), 0xFF, 256, 256)]
+    assert "".join(pieces) + stream.add(0xE6, is_last=True) == "é\ufffdaa\ufffd"
+
+
 def test_the_checkpoints_rules_pick_the_tokens_that_transformers_picks():
     model, prompt = causal(num_hidden_layers=1), IDS[:1, :1]
 

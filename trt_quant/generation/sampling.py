@@ -1,4 +1,4 @@
-"""Merges a call's options with the model's defaults, and refuses those that the engine can't honour."""
+"""Sampling settings for `generate` and the servers: a request's options over the checkpoint's defaults."""
 
 from __future__ import annotations
 
@@ -40,6 +40,19 @@ def read_options(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> tup
         )
     given = {name: value for name, value in options.items() if value is not None}
     hooks = {name: given.pop(name) for name in _HOOKS if name in given}
+    settings = merge_with_defaults(defaults, given)
+    for name in _COUNTS:
+        if type(count := settings.get(name, 1)) is not int or count < 1:
+            raise TrtQuantError(f"`{name}` is {count!r:.40}", remedy="Pass a positive integer.")
+    return GenerationConfig(**settings, use_cache=True), hooks
+
+
+def merge_with_defaults(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the checkpoint's generation config, overridden by the options that are not None.
+
+    A sampling option turns sampling on, and a temperature of 0 turns it off.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
     if given.get("temperature") == 0:
         given["do_sample"] = False
     elif given.keys() & set(_SAMPLING):
@@ -48,9 +61,5 @@ def read_options(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> tup
     # A checkpoint's own count is often beyond the compiled length, and is no request of the caller's.
     settings.pop("max_new_tokens", None)
     settings |= given
-    if not settings.get("do_sample"):
-        settings = {name: value for name, value in settings.items() if name not in _SAMPLING}
-    for name in _COUNTS:
-        if type(count := settings.get(name, 1)) is not int or count < 1:
-            raise TrtQuantError(f"`{name}` is {count!r:.40}", remedy="Pass a positive integer.")
-    return GenerationConfig(**settings, use_cache=True), hooks
+    is_sampled = settings.get("do_sample")
+    return {name: value for name, value in settings.items() if is_sampled or name not in _SAMPLING}

@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_quant.saving.manifest import UNPROVEN_ROWS
 
 
-def why_no_batch_dimension(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> str | None:
-    """Return why the tensors share no batch dimension that starts at 1, or None if they do.
+class Batching(NamedTuple):
+    """How a server may batch a model's requests.
 
-    Each spec is a `TensorSpec` or a `TensorEntry`, or None for an output that PyTorch computes.
+    Attributes:
+        largest: The most rows in one run, or 0 if the tensors share no batch dimension.
+        unbatched_reason: Why requests must run one by one, if they must.
     """
+
+    largest: int
+    unbatched_reason: str | None
+
+
+def batching_of(inputs: Sequence[Any], outputs: Mapping[str, Any], rows_mix_at: str | None) -> Batching:
+    """Each spec is a `TensorSpec` or a `TensorEntry`, or None for an output that PyTorch computes."""
+    if reason := _why_no_batch_dimension(inputs, outputs):
+        return Batching(0, reason)
+    return Batching(inputs[0].max_shape[0], why_rows_interact(rows_mix_at))
+
+
+def _why_no_batch_dimension(inputs: Sequence[Any], outputs: Mapping[str, Any]) -> str | None:
     if unknown := [name for name, spec in outputs.items() if spec is None]:
         return f"PyTorch computes the output {unknown[0]!r}, so its shape is not known"
     first = inputs[0]

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from transformers import generation
 
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.prompting import decode_after
-
-# Enough of the text before a token for it to get its leading space. A character may take four tokens.
-_CONTEXT_SIZES = range(4, 8)
+from trt_quant.generation.sampling import merge_with_defaults
 
 _WARPERS: dict[str, Callable[[Any], Any]] = {
     "temperature": lambda value: generation.TemperatureLogitsWarper(float(value)),
@@ -53,15 +51,10 @@ class Sampler:
         self._asked, self._prompt = asked, list(prompt)
         self._generator = torch.Generator()
         self._generator.seed() if asked.seed is None else self._generator.manual_seed(asked.seed)
-        by_default = (
-            defaults.get("temperature") or 1.0
-            if defaults.get("do_sample") or asked.top_p is not None
-            else 0.0
-        )
-        temperature = by_default if asked.temperature is None else asked.temperature
-        top_p = defaults.get("top_p") or 1.0 if asked.top_p is None else asked.top_p
-        self._is_greedy = temperature < 1e-5 or top_p == 0
-        settings = {**defaults, "temperature": temperature, "top_p": top_p}
+        settings = merge_with_defaults(defaults, {"temperature": asked.temperature, "top_p": asked.top_p})
+        # Dividing by a smaller temperature would overflow.
+        is_cold = (settings.get("temperature") or 1.0) < 1e-5
+        self._is_greedy = not settings.get("do_sample") or is_cold or asked.top_p == 0
         makers = _rules(defaults.get("eos_token_id"), len(prompt)) | ({} if self._is_greedy else _WARPERS)
         try:
             self._processors = [
@@ -122,16 +115,11 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop, self.has_stopped = tokenizer, stop, False
-        self._before, self._pending, self._held = self._context(list(prompt)), list[int](), ""
+        self._stream, self._pending, self._held = DecodeStream(list(prompt), True), list[int](), ""
 
     def add(self, token: int | None, is_last: bool) -> str:
         """Return the text that can now be sent."""
-        self._pending += [] if token is None else [token]
-        text = decode_after(self._tokenizer, self._before, self._pending) if self._pending else ""
-        if text.endswith("\ufffd") and not is_last:
-            return ""
-        self._before, self._pending = self._context(self._before + self._pending), []
-        text = self._held + text
+        text = self._held + ("" if token is None else self._step(token)) + (self._flush() if is_last else "")
         if found := [text.index(stop) for stop in self._stop if stop in text]:
             self.has_stopped = True
             return text[: min(found)]
@@ -140,8 +128,17 @@ class TextStream:
         self._held = text[end:]
         return text[:end]
 
-    def _context(self, tokens: list[int]) -> list[int]:
-        """Return the last tokens, from a character's start: one stray byte spoils a whole run of bytes."""
-        ends = (tokens[-size:] for size in _CONTEXT_SIZES)
-        whole = (end for end in ends if not self._tokenizer.decode(end).startswith("\ufffd"))
-        return next(whole, tokens[-_CONTEXT_SIZES[0] :])
+    def _step(self, token: int) -> str:
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._tokenizer.backend_tokenizer, token)
+        except Exception:  # tokenizers has no class for it: a stray byte changed how earlier bytes decode.
+            self._stream = DecodeStream(self._pending, True)
+            return self._flush()
+        self._pending = self._pending if text is None else []
+        return text or ""
+
+    def _flush(self) -> str:
+        """Return the tokens that the stream holds back, with U+FFFD for their incomplete characters."""
+        pending, self._pending = self._pending, []
+        return self._tokenizer.decode(pending, skip_special_tokens=True)

@@ -18,7 +18,7 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import entry_point
 from trt_quant.runtime.program import Reference
-from trt_quant.serving.batching import why_no_batch_dimension, why_rows_interact
+from trt_quant.serving.batching import batching_of
 from trt_quant.signature.signature import TensorSpec
 
 Tensors = Mapping[str, Tensor]
@@ -62,9 +62,7 @@ class Service:
             for item in artifact.main.body.outputs
             if isinstance(item, Reference)
         }
-        self.unbatched_reason = why_no_batch_dimension(self.specs, outputs) or why_rows_interact(
-            self._signature.rows_mix_at
-        )
+        self.unbatched_reason = batching_of(self.specs, outputs, self._signature.rows_mix_at).unbatched_reason
 
     def run(self, requests: Mapping[int, Tensors]) -> dict[int, Result]:
         """Run each request. One that fails gets its error, which does not affect the others."""

@@ -20,7 +20,7 @@ from trt_quant.common.text import command_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.saving.archive import open_archive
 from trt_quant.saving.manifest import Manifest
-from trt_quant.serving.batching import why_no_batch_dimension, why_rows_interact
+from trt_quant.serving.batching import Batching, batching_of
 from trt_quant.serving.packaging import Package, PackageOptions, make_folder
 from trt_quant.signature.shapes import DEFAULT_BATCH, Shapes, parse_dtype
 from trt_quant.targets.toolchain import parse_targets
@@ -150,8 +150,7 @@ def package(source: str, output: str, options: PackageOptions, settings: Handler
     return Package(options.name, [str(archive)], max_batch, reason, command_line(*command))
 
 
-def _check_engine(file: str, settings: HandlerSettings) -> tuple[int, str | None]:
-    """Check a saved engine. Return its largest batch, and the reason if requests can't be batched."""
+def _check_engine(file: str, settings: HandlerSettings) -> Batching:
     if as_path(file).is_dir():
         raise TrtQuantError(
             "this is a folder", where=file, remedy="Run `trt-quant compile` on it first, or pass --torchao."
@@ -163,8 +162,7 @@ def _check_engine(file: str, settings: HandlerSettings) -> tuple[int, str | None
         archive.check()
         # The handler fills in a language model's other inputs.
         inputs = manifest.inputs[:2] if manifest.is_language_model else manifest.inputs
-        reason = why_no_batch_dimension(inputs, manifest.outputs) or why_rows_interact(manifest.rows_mix_at)
-        return 1 if reason else manifest.inputs[0].max_shape[0], reason
+        return batching_of(inputs, manifest.outputs, manifest.rows_mix_at)
 
 
 def _checkpoint_files(source: str) -> dict[str, Path]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.preprocessors import unpack_tokenizer
+from trt_quant.serving.batching import why_rows_interact
 from trt_quant.serving.openai.middleware import Metrics
 from trt_quant.serving.openai.schemas import EmbeddingRequest, each_input
 from trt_quant.serving.scheduler import QueueFull
@@ -47,7 +48,7 @@ class Embedder:
         tokens = self._specs["input_ids"]
         (self._least_rows, self._shortest), (most_rows, self.max_length) = tokens.min_shape, tokens.max_shape
         # Without a mask, or where rows mix, a text's vector would depend on its neighbours.
-        can_join = "attention_mask" in self._specs and self._signature.rows_mix_at is None
+        can_join = "attention_mask" in self._specs and why_rows_interact(self._signature.rows_mix_at) is None
         self._rows = most_rows if can_join else 1
 
     def check(self, tokens: Sequence[int]) -> None:

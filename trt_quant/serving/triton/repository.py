@@ -12,7 +12,7 @@ from trt_quant.common.text import command_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.saving.archive import ArchiveReader, open_archive
 from trt_quant.saving.manifest import EngineEntry, Manifest, TensorEntry
-from trt_quant.serving.batching import why_no_batch_dimension, why_rows_interact
+from trt_quant.serving.batching import Batching, batching_of
 from trt_quant.serving.packaging import Package, PackageOptions, make_folder
 
 TYPES = {
@@ -47,65 +47,6 @@ from trt_quant.serving.triton.model import TritonPythonModel  # noqa: F401
 _LARGEST = 2**31 - 1
 
 
-def new_config(options: PackageOptions, **fields: Any) -> Any:
-    try:
-        from tritonclient.grpc.model_config_pb2 import ModelConfig
-    except (ImportError, RuntimeError) as error:
-        raise TrtQuantError(
-            "writing its config needs Triton's schema", remedy="Run: pip install 'trt-quant[triton]'"
-        ) from error
-    return ModelConfig(name=options.name, **fields)
-
-
-def tensor_config(
-    options: PackageOptions,
-    inputs: Sequence[TensorEntry],
-    outputs: Sequence[TensorEntry],
-    max_batch: int,
-    gathers: bool,
-    **fields: Any,
-) -> Any:
-    """Return the config of a model from tensors to tensors. A `max_batch` of 0 means no batch dimension."""
-    sides = {"input": inputs, "output": outputs}
-    described = {
-        side: [_tensor(entry, max_batch > 0) for entry in entries] for side, entries in sides.items()
-    }
-    config = new_config(options, max_batch_size=max_batch, **described, **fields)
-    if gathers:
-        config.dynamic_batching.max_queue_delay_microseconds = options.max_delay_ms * 1000
-    # The schema has no field for the ranges, but clients can read parameters.
-    for entry in inputs:
-        config.parameters[f"shape_range.{entry.name}"].string_value = entry.describe_shape()
-    return config
-
-
-def as_text(config: Any) -> bytes:
-    from google.protobuf import text_format
-
-    text = text_format.MessageToString(config, use_short_repeated_primitives=True)
-    if text_format.Parse(text, type(config)()) != config:
-        raise TrtQuantError("its config does not read back as written", remedy="Upgrade protobuf.")
-    return str(text).encode()
-
-
-def server_command(model_folder: Path) -> str:
-    return command_line("tritonserver", f"--model-repository={model_folder.parent}")
-
-
-def _tensor(entry: TensorEntry, has_batch: bool) -> dict[str, Any]:
-    if entry.dtype not in TYPES:
-        raise TrtQuantError(
-            f"Triton has no {entry.dtype} tensors, such as {entry.name!r}",
-            remedy="Change it in the model, or package it for TorchServe.",
-        )
-    sizes = [low if low == high else -1 for low, high in zip(entry.min_shape, entry.max_shape, strict=True)]
-    dimensions = sizes[has_batch:]
-    # Triton wants a dimension besides the batch, and takes it away again for the model.
-    shape = {"dims": dimensions} if dimensions else {"dims": [1], "reshape": {"shape": []}}
-    # It does so only after a batch dimension.
-    return {"name": entry.name, "data_type": TYPES[entry.dtype], **(shape if sizes else {"dims": [1]})}
-
-
 def package(file: str, output: str, options: PackageOptions, simulate: bool = False) -> Package:
     with open_archive(file) as archive:
         manifest = Manifest.read(archive)
@@ -130,24 +71,15 @@ def _package_plan(
     archive: ArchiveReader, manifest: Manifest, output: str, options: PackageOptions
 ) -> Package:
     (engine,) = manifest.engines
-    no_batch = why_no_batch_dimension(engine.inputs, {entry.name: entry for entry in engine.outputs})
-    reason = no_batch or why_rows_interact(manifest.rows_mix_at)
-    max_batch = options.batch_within(1 if no_batch else engine.inputs[0].max_shape[0])
-    config = tensor_config(
-        options,
-        engine.inputs,
-        engine.outputs,
-        0 if no_batch else max_batch,
-        reason is None,
-        platform="tensorrt_plan",
-    )
+    batching = batching_of(engine.inputs, {one.name: one for one in engine.outputs}, manifest.rows_mix_at)
+    config = _tensor_config(options, engine.inputs, engine.outputs, batching, platform="tensorrt_plan")
     if options.instances > 1:
         config.instance_group.add(kind="KIND_GPU", count=options.instances)
     exact = manifest.libraries.get("tensorrt")
     built_with = f"TensorRT {exact}" if exact else engine.toolchain.name
     config.parameters["built_with"].string_value = ", ".join([built_with, *engine.toolchain.targets])
     _add_warm_up(config, engine)
-    text = as_text(config)
+    text = _as_text(config)
     archive.check()
     folder = make_folder(output, options.name, "1").parent
     plan_path, config_path = folder / "1" / "model.plan", folder / "config.pbtxt"
@@ -155,9 +87,7 @@ def _package_plan(
         config_stream.write(text)
         config_stream.flush()
         plan_stream.writelines(archive.chunks(engine.plan))
-    return Package(
-        options.name, [str(config_path), str(plan_path)], max_batch, reason, server_command(folder)
-    )
+    return _result(options, [config_path, plan_path], config.max_batch_size or 1, batching.unbatched_reason)
 
 
 def _add_warm_up(config: Any, engine: EngineEntry) -> None:
@@ -184,7 +114,7 @@ def _package_python(
     config.parameters["simulate"].string_value = "true" if simulate else "false"
     config.parameters["check_plan"].string_value = "true"
     config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "yes"
-    text = as_text(config)
+    text = _as_text(config)
     with open_archive(file) as archive:
         archive.check()
     folder = make_folder(output, options.name, "1").parent
@@ -194,7 +124,7 @@ def _package_python(
         code.write(_MODULE.encode())
         with open(as_path(file), "rb") as source:
             shutil.copyfileobj(source, copy)
-    return Package(options.name, list(map(str, paths)), max_batch, reason, server_command(folder))
+    return _result(options, paths, max_batch, reason)
 
 
 def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> tuple[Any, int, str | None]:
@@ -213,7 +143,7 @@ def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> t
     outputs = [
         {"name": name, "data_type": "TYPE_STRING", "dims": [1]} for name in ("text_output", "finish_reason")
     ]
-    config = new_config(options, backend="python", input=inputs, output=outputs)
+    config = _new_config(options, backend="python", input=inputs, output=outputs)
     config.model_transaction_policy.decoupled = True
     max_batch = options.batch_within(runner.max_batch)
     config.parameters["max_rows"].string_value = str(max_batch)
@@ -235,14 +165,67 @@ def _for_tensors(file: str, manifest: Manifest, options: PackageOptions) -> tupl
             least, most = (0,) * found.dim(), (_LARGEST,) * found.dim()
             dtype = str(found.dtype).removeprefix("torch.")
             known[name] = known[name] or TensorEntry(least, least, most, name, dtype, (None,) * found.dim())
-    no_batch = why_no_batch_dimension(inputs, manifest.outputs)
-    reason = no_batch or why_rows_interact(manifest.rows_mix_at)
-    max_batch = options.batch_within(1 if no_batch else inputs[0].max_shape[0])
+    batching = batching_of(inputs, manifest.outputs, manifest.rows_mix_at)
     outputs: Any = list(known.values())
-    return (
-        tensor_config(
-            options, inputs, outputs, 0 if no_batch else max_batch, reason is None, backend="python"
-        ),
-        max_batch,
-        reason,
-    )
+    config = _tensor_config(options, inputs, outputs, batching, backend="python")
+    return config, config.max_batch_size or 1, batching.unbatched_reason
+
+
+def _new_config(options: PackageOptions, **fields: Any) -> Any:
+    try:
+        from tritonclient.grpc.model_config_pb2 import ModelConfig
+    except (ImportError, RuntimeError) as error:
+        raise TrtQuantError(
+            "writing its config needs Triton's schema", remedy="Run: pip install 'trt-quant[triton]'"
+        ) from error
+    return ModelConfig(name=options.name, **fields)
+
+
+def _tensor_config(
+    options: PackageOptions,
+    inputs: Sequence[TensorEntry],
+    outputs: Sequence[TensorEntry],
+    batching: Batching,
+    **fields: Any,
+) -> Any:
+    """Return the config of a model from tensors to tensors."""
+    max_batch = options.batch_within(batching.largest or 1)
+    has_batch = batching.largest > 0
+    sides = {"input": inputs, "output": outputs}
+    described = {side: [_tensor(entry, has_batch) for entry in entries] for side, entries in sides.items()}
+    config = _new_config(options, max_batch_size=max_batch if has_batch else 0, **described, **fields)
+    if batching.unbatched_reason is None:
+        config.dynamic_batching.max_queue_delay_microseconds = options.max_delay_ms * 1000
+    # The schema has no field for the ranges, but clients can read parameters.
+    for entry in inputs:
+        config.parameters[f"shape_range.{entry.name}"].string_value = entry.describe_shape()
+    return config
+
+
+def _as_text(config: Any) -> bytes:
+    from google.protobuf import text_format
+
+    text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    if text_format.Parse(text, type(config)()) != config:
+        raise TrtQuantError("its config does not read back as written", remedy="Upgrade protobuf.")
+    return str(text).encode()
+
+
+def _result(options: PackageOptions, paths: Sequence[Path], max_batch: int, reason: str | None) -> Package:
+    """The first path is the model's ``config.pbtxt``."""
+    command = command_line("tritonserver", f"--model-repository={paths[0].parents[1]}")
+    return Package(options.name, list(map(str, paths)), max_batch, reason, command)
+
+
+def _tensor(entry: TensorEntry, has_batch: bool) -> dict[str, Any]:
+    if entry.dtype not in TYPES:
+        raise TrtQuantError(
+            f"Triton has no {entry.dtype} tensors, such as {entry.name!r}",
+            remedy="Change it in the model, or package it for TorchServe.",
+        )
+    sizes = [low if low == high else -1 for low, high in zip(entry.min_shape, entry.max_shape, strict=True)]
+    dimensions = sizes[has_batch:]
+    # Triton wants a dimension besides the batch, and takes it away again for the model.
+    shape = {"dims": dimensions} if dimensions else {"dims": [1], "reshape": {"shape": []}}
+    # It does so only after a batch dimension.
+    return {"name": entry.name, "data_type": TYPES[entry.dtype], **(shape if sizes else {"dims": [1]})}
