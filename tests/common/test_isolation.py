@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -62,3 +63,18 @@ def test_an_error_that_cannot_be_pickled_keeps_its_text():
 
     with pytest.raises(RuntimeError, match="LocalError: out of luck"):
         run_in_child(work, lambda text: None)
+
+
+def answer_from_a_child(connection):
+    connection.send(run_in_child(lambda say, stop: (b"plan", "notes"), print))
+
+
+def test_it_works_in_a_daemon_such_as_a_pools_worker():
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+    worker = multiprocessing.get_context("fork").Process(
+        target=answer_from_a_child, args=[sending], daemon=True
+    )
+    worker.start()
+    sending.close()
+    assert receiving.recv() == (b"plan", "notes")
+    worker.join()

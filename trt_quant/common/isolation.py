@@ -6,23 +6,22 @@ import contextlib
 import faulthandler
 import functools
 import gc
-import mmap
+import multiprocessing
 import os
 import pickle
 import signal
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from multiprocessing.connection import Connection
 from typing import Any, BinaryIO
 
 Say = Callable[[str], None]
 Work = Callable[[Say, threading.Event], tuple[Any, Any]]
 """Gets a way to say what it is doing, and an event that asks it to stop. Returns a buffer and its notes."""
 
-_STATUS_BYTES = 200
-_POLL_SECONDS = 0.005
+_STOP_POLL_SECONDS = 0.05
 _PRINTED_BYTES = 2000
 
 
@@ -37,34 +36,31 @@ def run_in_child(work: Work, say: Say) -> tuple[bytes, Any]:
 
 
 def _fork(work: Work, say: Say, stop: threading.Event) -> tuple[bytes, Any]:
-    with (
-        tempfile.TemporaryFile() as result,
-        tempfile.TemporaryFile() as printed,
-        mmap.mmap(-1, _STATUS_BYTES) as status,
-    ):
-        child = os.fork()
-        if child == 0:
-            try:
-                _be_the_child(work, status, result, printed)
-            finally:
-                os._exit(0)
-        ending = _wait(child, stop, lambda: say(status[:].rstrip(b"\0").decode(errors="ignore")))
-        result.seek(0)
-        with contextlib.suppress(EOFError, pickle.UnpicklingError):
-            size, notes = pickle.load(result)
-            if isinstance(notes, Exception):
-                raise notes
-            if len(content := result.read(size)) == size:
-                return content, notes
-        printed.seek(max(printed.seek(0, os.SEEK_END) - _PRINTED_BYTES, 0))
-        raise Crash(f"{ending}. {printed.read().decode(errors='replace')}".strip(". \n"))
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+    with receiving, tempfile.TemporaryFile() as printed:
+        with sending:
+            # Not multiprocessing.Process, which refuses to start in a daemon such as a Pool's worker.
+            if (child := os.fork()) == 0:
+                try:
+                    receiving.close()
+                    _be_the_child(work, sending, printed)
+                finally:
+                    os._exit(0)
+        try:
+            result = _receive(receiving, say, stop)
+        finally:
+            ending = _end(child)
+        if result is None:
+            printed.seek(max(printed.seek(0, os.SEEK_END) - _PRINTED_BYTES, 0))
+            raise Crash(f"{ending}. {printed.read().decode(errors='replace')}".strip(". \n"))
+    if isinstance(result[1], Exception):
+        raise result[1]
+    return result
 
 
-def _be_the_child(work: Work, status: mmap.mmap, result: BinaryIO, printed: BinaryIO) -> None:
+def _be_the_child(work: Work, connection: Connection, printed: BinaryIO) -> None:
+    """Send each status as a string, then the notes in a tuple, then the buffer."""
     import resource
-
-    def say(text: str) -> None:
-        status[:] = text.encode()[:_STATUS_BYTES].ljust(_STATUS_BYTES, b"\0")
 
     # The parent decides when to stop, and its garbage is not the child's to finalize.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -74,15 +70,22 @@ def _be_the_child(work: Work, status: mmap.mmap, result: BinaryIO, printed: Bina
     for stream in (1, 2):
         os.dup2(printed.fileno(), stream)
     try:
-        try:
-            content, notes = work(say, threading.Event())
-        except Exception as error:
-            content, notes = b"", _portable(error)
-        pickle.dump((memoryview(content).nbytes, notes), result)
-        result.write(content)
-        result.flush()
-    except OSError as error:
-        os.write(2, f"Its result could not be written to the temporary folder: {error}".encode())
+        content, notes = work(connection.send, threading.Event())
+    except Exception as error:
+        content, notes = b"", _portable(error)
+    connection.send((notes,))
+    connection.send_bytes(content)
+
+
+def _receive(connection: Connection, say: Say, stop: threading.Event) -> tuple[bytes, Any] | None:
+    with contextlib.suppress(EOFError, OSError):  # The child has died.
+        while not stop.is_set():
+            if not connection.poll(_STOP_POLL_SECONDS):
+                continue
+            if not isinstance(message := connection.recv(), str):
+                return connection.recv_bytes(), message[0]
+            say(message)
+    return None
 
 
 def _portable(error: Exception) -> Exception:
@@ -93,22 +96,13 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _wait(child: int, stop: threading.Event, meanwhile: Callable[[], None]) -> str:
-    """Wait for the child, killing it if asked to stop, and say how it ended."""
+def _end(child: int) -> str:
+    """Kill the child unless it has ended, and say how it did."""
     try:
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            if stop.is_set():
-                os.kill(child, signal.SIGKILL)
-            else:
-                meanwhile()
-            time.sleep(_POLL_SECONDS)
-    except ChildProcessError:  # The caller ignores SIGCHLD, so the status is gone.
-        return "it ended"
-    except BaseException:
         os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-        raise
-    code = os.waitstatus_to_exitcode(ended[1])
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except (ChildProcessError, ProcessLookupError):  # The caller ignores SIGCHLD, so the status is gone.
+        return "it ended"
     return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"it ended with status {code}"
 
 

@@ -7,7 +7,7 @@ import difflib
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # The longer marks first: UTF-32's begins like UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -61,3 +61,8 @@ def command_line(*words: str) -> str:
         return shlex.join(words)
     # Windows takes only double quotes, and no path there holds one.
     return " ".join(word if re.fullmatch(r"[\w.:=/\\-]+", word) else f'"{word}"' for word in words)
+
+
+def abridged(names: Sequence[str], most: int = 1) -> str:
+    """Return the first names and a count of the rest, as in "a, b and 3 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.gpu import offloaded, tensors_of
 from trt_quant.common.progress import Progress
+from trt_quant.common.text import abridged
 from trt_quant.compiler.converting import convert_stage
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.export.shapes import SymbolRanges
@@ -234,7 +235,6 @@ def describe_violations(violations: Iterable[tuple[Rule, str]]) -> str:
         modules.setdefault(rule, {})[module] = None
     sentences = []
     for rule, found in modules.items():
-        more = f" and {len(found) - _NAMES_SHOWN} more" * (len(found) > _NAMES_SHOWN)
-        names = ", ".join(list(found)[:_NAMES_SHOWN])
-        sentences.append(f"{names}{more}: NVIDIA documents that {rule.statement}. {rule.remedy}")
+        names = abridged(list(found), _NAMES_SHOWN)
+        sentences.append(f"{names}: NVIDIA documents that {rule.statement}. {rule.remedy}")
     return " ".join(sentences)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, fx
@@ -27,6 +27,16 @@ def averages_values(node: fx.Node) -> bool:
 def tensor_users(node: fx.Node) -> list[fx.Node]:
     """Return the node's users, without those that only read its shape or check its type."""
     return [user for user in node.users if not operator_of(user).startswith(("sym_", "assert_"))]
+
+
+def downstream_of(sources: Iterable[fx.Node]) -> set[fx.Node]:
+    """Return the nodes, and all that depend on any of them."""
+    found = set(pending := list(sources))
+    while pending:
+        users = pending.pop().users.keys() - found
+        found |= users
+        pending += users
+    return found
 
 
 def consumers(

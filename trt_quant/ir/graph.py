@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -125,6 +125,21 @@ class Graph:
 
     def reshape(self, node: fx.Node, sizes: Sequence[Any]) -> fx.Node:
         return self.call(aten.reshape.default, node, list(sizes))
+
+    def retype(self, nodes: Iterable[fx.Node], old: torch.dtype, new: torch.dtype) -> None:
+        """Change one type to another in the nodes' constants, arguments and results. It adds no cast."""
+
+        def converted(item: Any) -> Any:
+            if isinstance(item, Tensor) and item.dtype == old:
+                return item.to(new)
+            return new if item is old else item
+
+        for node in nodes:
+            if self.is_constant(node):
+                self.constants[node.target] = converted(self.value(node))
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), converted)
+            with self.fake_mode:
+                node.meta["val"] = map_aggregate(fake_of(node), converted)
 
     def replace(self, old: fx.Node, new: Any) -> None:
         """Give `new` the users of `old`. For an operator with several results, `new` is a sequence.

@@ -1,4 +1,4 @@
-"""Joins packed matrices into one stack, as the experts of a mixture are stored."""
+"""Joins packed matrices by rows: the experts of a mixture, or projections that read one input."""
 
 from __future__ import annotations
 
@@ -8,19 +8,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trt_quant.formats import WHOLE, PackedWeight, arithmetic
+from trt_quant.formats import WHOLE, Format, PackedWeight, arithmetic
 
 
 def stack_rows(
     matrices: Sequence[PackedWeight], shape: Sequence[int]
 ) -> tuple[PackedWeight, Tensor | None] | None:
-    """Put the matrices' rows one after another, in this shape. Return None if their formats differ.
-
-    A stack has one global scale, so NVFP4 also gives a factor for each row, by which to multiply it.
-    """
+    """Stack experts' matrices in this shape, as `concatenate_rows` does. Return None if they don't fit."""
     first = matrices[0]
     if len({_layout(matrix) for matrix in matrices}) > 1 or first.shape[-1] * first.format.element.bits % 8:
         return None
+    return concatenate_rows(matrices, shape, first.format.replace(block=(1, _row_extent(first))))
+
+
+def concatenate_rows(
+    matrices: Sequence[PackedWeight], shape: Sequence[int], format: Format
+) -> tuple[PackedWeight, Tensor | None]:
+    """Put the matrices' rows one after another, in a format that has scales for each row.
+
+    The result has one global scale, so NVFP4 also gives a factor for each row, by which to multiply it.
+    """
+    first = matrices[0]
     scale = _cat_bytes([_for_each_row(matrix, matrix.scale) for matrix in matrices])
     offset = None
     if any(matrix.offset is not None for matrix in matrices):
@@ -34,7 +42,6 @@ def stack_rows(
         # With the smallest one, a matmul's result is nowhere larger than the model's.
         global_scale = scales[scales > 0].min() if (scales > 0).any() else torch.ones(())
         factor = None if (scales == global_scale).all() else (scales / global_scale).reshape(shape[:-1])
-    format = first.format.replace(block=(1, _row_extent(first)))
     payload = torch.cat([matrix.payload for matrix in matrices])
     return PackedWeight(payload, scale, global_scale, offset, shape, format, first.dtype), factor
 

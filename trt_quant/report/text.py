@@ -11,7 +11,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from trt_quant.common.text import format_bytes, printable
+from trt_quant.common.text import abridged, format_bytes, printable
 from trt_quant.report.kernels import Cost, Kernel
 
 if TYPE_CHECKING:
@@ -107,12 +107,8 @@ def _advice(report: Report) -> Iterator[Text]:
         measure = "estimated time" if report.advice[0].estimated_ms else "share of the multiply-adds"
         yield Text(f"\nWhat will cost speed, with its {measure}:", "bold")
     for group in group_advice(report.advice):
-        yield Text(printable(f"{group.describe_size():>9}  {_some(group.names, _NAMES_SHOWN)}"), "yellow")
+        yield Text(printable(f"{group.describe_size():>9}  {abridged(group.names, _NAMES_SHOWN)}"), "yellow")
         yield from (Text(printable(f"{'':11}{line}")) for line in (group.entry.problem, group.entry.change))
-
-
-def _some(names: Sequence[str], count: int) -> str:
-    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")
 
 
 KERNEL_HEADINGS = ("Kernel", "Launches", "Types", "Bytes moved", "Estimated", "Modules")
@@ -137,7 +133,7 @@ def kernel_rows(kernels: Iterable[Kernel]) -> Iterator[tuple[str, ...]]:
             types,
             format_bytes(sum(kernel.bytes_moved for kernel in group)),
             format_ms(sum(kernel.estimated_ms for kernel in group)),
-            _some(modules, 1),
+            abridged(modules, 1),
         )
 
 

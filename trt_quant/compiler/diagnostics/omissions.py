@@ -12,14 +12,16 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from trt_quant.common.text import format_bytes
+from trt_quant.common.text import abridged, format_bytes
 from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.detection import is_quantizer
 from trt_quant.errors import TrtQuantWarning
+from trt_quant.ir.dataflow import downstream_of
 from trt_quant.ir.graph import clean_path
 from trt_quant.ir.operators import operator_of
 from trt_quant.report.layer import Omission
 from trt_quant.report.report import Report
+from trt_quant.signature.signature import user_inputs
 
 # A weight counts from this many values on. A table is only looked up, so it costs memory but no time.
 _LARGE_WEIGHT, _LARGE_TABLE = 2**14, 2**20
@@ -52,7 +54,7 @@ def find_omissions(program: ExportedProgram, report: Report) -> list[Omission]:
         and not re.search(rf"\blora_|{STACK_PREFIX}", str(spec.target))
     ]
     live = _behind(program.graph.output_node())
-    varying = _varying(program)
+    varying = downstream_of(user_inputs(program))
     used = [weight for weight in weights if weight.node in live]
     return [*_float_weights(used, varying, report), *_unused_weights(weights, used), *_in_pytorch(report)]
 
@@ -61,11 +63,7 @@ def warn_of(omissions: Sequence[Omission]) -> None:
     for kind, words in _WORDS.items():
         if own := [omission for omission in omissions if omission.kind == kind]:
             names = list(dict.fromkeys(omission.name or "(model)" for omission in own))
-            more = f" and {len(names) - _NAMES_IN_A_MESSAGE} more" if names[_NAMES_IN_A_MESSAGE:] else ""
-            share, listed = (
-                min(sum(one.share for one in own), 1),
-                ", ".join(names[:_NAMES_IN_A_MESSAGE]) + more,
-            )
+            share, listed = min(sum(one.share for one in own), 1), abridged(names, _NAMES_IN_A_MESSAGE)
             warnings.warn(
                 f"{words.format(share=share, names=listed)} See report.left_out.",
                 TrtQuantWarning,
@@ -132,15 +130,6 @@ def _behind(output: fx.Node) -> set[fx.Node]:
     for node in reversed(output.graph.nodes):
         if node in found or getattr(getattr(node.target, "_schema", None), "is_mutable", False):
             found.update(node.all_input_nodes)
-    return found
-
-
-def _varying(program: ExportedProgram) -> set[fx.Node]:
-    names = set(program.graph_signature.user_inputs)
-    found: set[fx.Node] = set()
-    for node in program.graph.nodes:
-        if node.name in names or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
     return found
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from trt_quant.common.text import abridged
 from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.launches import Launch
 from trt_quant.compiler.partition import Partition
@@ -106,9 +107,7 @@ def _first_change(context: DiagnosticContext, advice: Sequence[Advice]) -> str:
     """Say what to change for speed: the advice with the most estimated time, if there is any."""
     if advice:
         entry, _, _, names = group_advice(advice)[0]
-        return (
-            f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {entry.problem} {entry.change}"
-        )
+        return f"{abridged(names)}: {entry.problem} {entry.change}"
     if context.flow.layers:
         return "At these shapes, quantizing activations costs more than it saves. Quantize only the weights."
     return "At these shapes the weights are a small part of the work. Keep FP16, unless memory is short."
@@ -118,8 +117,7 @@ def _by_reason(layers: Sequence[Decision], most: int | None) -> str:
     causes = []
     for reason in dict.fromkeys(layer.reason for layer in layers):
         names = list(dict.fromkeys(one.module or "(model)" for one in layers if one.reason == reason))
-        more = f" and {len(names) - most} more" if most and len(names) > most else ""
-        causes.append(f"{', '.join(names[:most])}{more}: {reason}")
+        causes.append(f"{abridged(names, most or len(names))}: {reason}")
     return "; ".join(causes)
 
 

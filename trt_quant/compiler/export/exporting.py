@@ -17,6 +17,7 @@ from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
 import trt_quant.compiler.export.cuda_kernels  # noqa: F401
+from trt_quant.common.text import abridged
 from trt_quant.compiler.export.examples import Examples, positional_names
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
 from trt_quant.compiler.export.lora import LoraBranches
@@ -178,9 +179,8 @@ def _warn_of_nan_weights(model: nn.Module) -> None:
     """Warn of FP8 weights that hold NaN. torchao stores it for a row of zeros, whose scale is zero."""
     packed = {path: m for path, m in model.named_modules() if isinstance(m, PackedWeight)}
     if broken := [path.removesuffix(PACKED_SUFFIX) for path, weight in packed.items() if weight.holds_nan()]:
-        others = f" (and {len(broken) - 1} more)" if broken[1:] else ""
         warnings.warn(
-            f"{broken[0]}{others}: its FP8 codes hold NaN, so the model and the engine both return NaN where "
+            f"{abridged(broken)}: its FP8 codes hold NaN, so the model and the engine both return NaN where "
             "they are used. torchao does this to a row of zeros: quantize that layer per tensor, or to INT8.",
             TrtQuantWarning,
             stacklevel=2,

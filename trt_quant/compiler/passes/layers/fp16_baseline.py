@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.node import map_aggregate
 
 from trt_quant.formats.ops import DEQUANTIZE
@@ -43,15 +43,9 @@ def _before_smoothing(graph: Graph, values: Any, module: str) -> fx.Node:
 
 
 def _to_half(graph: Graph) -> None:
-    def halved(item: Any) -> Any:
-        if isinstance(item, Tensor) and item.dtype == torch.float32:
-            return item.half()
-        if isinstance(item, float) and math.isfinite(item):
-            return max(min(item, _LARGEST), -_LARGEST)
-        return torch.float16 if item is torch.float32 else item
+    def clamped(item: Any) -> Any:
+        return max(min(item, _LARGEST), -_LARGEST) if type(item) is float and math.isfinite(item) else item
 
-    graph.constants.update({name: halved(tensor) for name, tensor in graph.constants.items()})
-    for node in graph.fx.nodes:
-        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), halved)
-        with graph.fake_mode:
-            node.meta["val"] = map_aggregate(fake_of(node), halved)
+    graph.retype(graph.fx.nodes, torch.float32, torch.float16)
+    for node in graph.calls():
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), clamped)

@@ -10,17 +10,17 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, fx
 
 from trt_quant.compiler.passes.layers.operands import MergedLayer
 from trt_quant.compiler.passes.layers.scales import rescale
-from trt_quant.formats import Format, arithmetic
+from trt_quant.formats import Format
 from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import Graph, fake_of, named_arguments
 from trt_quant.ir.operators import aten, kind_of
+from trt_quant.ir.stacking import concatenate_rows
 from trt_quant.ir.tracing import inline
 from trt_quant.ir.weights import add_weight, read_weight
 
@@ -86,35 +86,11 @@ def _for_each_row(format: Format) -> Format:
 
 def _concatenated(weights: Sequence[PackedWeight]) -> tuple[PackedWeight, Tensor | None] | None:
     """Stack the weights' rows. Also return the factor per output that NVFP4's global scales leave."""
-
-    def rows(name: str) -> Tensor:
-        parts = [
-            arithmetic.spread(
-                part, weight.format.replace(block=(weight.format.block_of_rank(2)[0], 1)), weight.shape
-            ).expand(weight.shape[0], -1)
-            for weight in weights
-            for part in [getattr(weight, name)]
-        ]
-        return torch.cat([part.contiguous().view(torch.uint8) for part in parts]).view(parts[0].dtype)
-
-    first, global_scale, factor = weights[0], None, None
-    if first.global_scale is not None:
-        scales = torch.cat([cast(Tensor, weight.global_scale).expand(weight.shape[0]) for weight in weights])
-        # With the smallest one, the matmul's result is nowhere larger than the model's.
-        global_scale = scales.min()
-        if not 0 < scales.max() <= _WIDEST_SCALE_RATIO * global_scale or global_scale <= 0:
-            return None
-        factor = None if scales.max() == global_scale else scales / global_scale
-    merged = PackedWeight(
-        torch.cat([weight.payload for weight in weights]),
-        rows("scale"),
-        global_scale,
-        None if first.offset is None else rows("offset"),
-        (sum(weight.shape[0] for weight in weights), first.shape[1]),
-        _for_each_row(first.format),
-        first.dtype,
-    )
-    return merged, factor
+    scales = [float(weight.global_scale) for weight in weights if weight.global_scale is not None]
+    if scales and not 0 < max(scales) <= _WIDEST_SCALE_RATIO * min(scales):
+        return None
+    shape = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
+    return concatenate_rows(weights, shape, _for_each_row(weights[0].format))
 
 
 def _merge(graph: Graph, layers: Sequence[fx.Node], weight: fx.Node, factor: Tensor | None) -> fx.Node:

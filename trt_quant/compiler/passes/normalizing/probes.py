@@ -7,6 +7,10 @@ from collections.abc import Callable
 
 from torch import Tensor, fx
 
+from trt_quant.common.text import class_name
+from trt_quant.compiler.export.lora import SwappableLora
+from trt_quant.formats import InputQuantizer
+from trt_quant.ir.dataflow import downstream_of
 from trt_quant.ir.graph import Graph, clean_path, fake_of, module_path
 from trt_quant.ir.marks import add_probes
 from trt_quant.ir.operators import aten, kind_of
@@ -18,13 +22,11 @@ def mark_probes(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> None:
     seen: Counter[tuple[str, str]] = Counter()
     for node in graph.calls():
         # The user's model computes its adapter in other modules, or has none.
-        if (kind := kind_of(node.target)) and not _innermost_class(node).endswith("SwappableLora"):
+        if (kind := kind_of(node.target)) and not _is_in(node, SwappableLora):
             place = module_path(node), kind
             marked = node.args[0] if kind == "quantizer" else node
             # torchao rounds such a result inside the call, where the unrounded one never shows.
-            if not any(
-                "InputQuantizer" in _innermost_class(user) and _is_output(user) for user in node.users
-            ):
+            if not any(_is_in(user, InputQuantizer) and _is_output(user) for user in node.users):
                 add_probes(marked, Probe(*place, seen[place]))
             seen[place] += 1
     _mark_module_inputs(graph, is_quantizer)
@@ -36,7 +38,7 @@ def _mark_linear_inputs(graph: Graph) -> None:
     seen: Counter[str] = Counter()
     for node in graph.calls(aten.linear.default):
         path, rounded = module_path(node), node.args[0]
-        if "InputQuantizer" in _innermost_class(rounded) and module_path(rounded).rpartition(".")[0] != path:
+        if _is_in(rounded, InputQuantizer) and module_path(rounded).rpartition(".")[0] != path:
             call, pending = rounded.meta["nn_module_stack"].keys(), [rounded]
             while pending:
                 earlier = pending.pop()
@@ -49,7 +51,7 @@ def _mark_linear_inputs(graph: Graph) -> None:
 
 def _mark_module_inputs(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> None:
     """Mark the input of each module that quantizes, since an eager run hides the quantizer's own input."""
-    varying = set(graph.fx.find_nodes(op="placeholder"))
+    varying = downstream_of(graph.fx.find_nodes(op="placeholder"))
     members: dict[tuple[str, str], list[fx.Node]] = defaultdict(list)
     quantizing = set()
     for node in graph.calls():
@@ -58,11 +60,9 @@ def _mark_module_inputs(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -
         ]
         for call in calls:
             members[call].append(node)
-        if varying.intersection(node.all_input_nodes):
-            varying.add(node)
-            if calls and is_quantizer(node) and not kind_of(node.target):
-                # The layer around a quantizer that we attached is the module that the user's model has.
-                quantizing.update(calls[-2:] if "InputQuantizer" in _innermost_class(node) else calls[-1:])
+        if node in varying and calls and is_quantizer(node) and not kind_of(node.target):
+            # The layer around a quantizer that we attached is the module that the user's model has.
+            quantizing.update(calls[-2:] if _is_in(node, InputQuantizer) else calls[-1:])
     seen: Counter[str] = Counter()
     for call, nodes in members.items():
         path = call[1]
@@ -75,9 +75,10 @@ def _mark_module_inputs(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -
         seen[path] += 1
 
 
-def _innermost_class(node: fx.Node) -> str:
+def _is_in(node: fx.Node, kind: type) -> bool:
+    """Whether the innermost module that made the node has this class."""
     stack = node.meta.get("nn_module_stack")
-    return str(next(reversed(stack.values()))[1]) if stack else ""
+    return bool(stack) and next(reversed(stack.values()))[1] == class_name(kind)
 
 
 def _is_output(node: fx.Node) -> bool:

@@ -1,7 +1,4 @@
-"""Rewrites the tensors that TensorRT lacks: complex, FP64 and empty ones.
-
-Models such as Flux use FP64 only because a large angle loses its fraction. They round the table afterwards.
-"""
+"""Rewrites the tensors that TensorRT lacks: complex, FP64 and empty ones."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from trt_quant.ir.graph import Graph, fake_of, is_empty, is_foldable, named_arguments
@@ -31,7 +28,7 @@ _ROTATING = {"mul", "add", "sub", "neg", "sym_size", "arange", "full"}
 _LEADING_BITS = 12
 
 
-def islands(graph: Graph, is_foreign: Callable[[torch.dtype], bool]) -> Iterator[list[fx.Node]]:
+def _islands(graph: Graph, is_foreign: Callable[[torch.dtype], bool]) -> Iterator[list[fx.Node]]:
     """Yield each connected set of nodes with such values, and of the calls that read them, in order."""
 
     def holds_it(node: fx.Node) -> bool:
@@ -53,7 +50,7 @@ def islands(graph: Graph, is_foreign: Callable[[torch.dtype], bool]) -> Iterator
 
 def split_complex(graph: Graph) -> None:
     """view_as_real(view_as_complex(x) * polar(r, a))  ->  stack([x0 * c - x1 * s, x0 * s + x1 * c], -1)"""
-    for island in list(islands(graph, lambda dtype: dtype.is_complex)):
+    for island in list(_islands(graph, lambda dtype: dtype.is_complex)):
         if not all(_can_split(graph, node) for node in island):
             continue
         pairs: dict[fx.Node, Pair] = {}
@@ -121,14 +118,16 @@ def _interleaved(real: Tensor, imaginary: Tensor) -> Tensor:
 
 
 def narrow_position_tables(graph: Graph) -> None:
-    """cos(positions.double() * frequencies).float()  ->  cos(2 * pi * fraction of the turns)"""
-    for island in list(islands(graph, lambda dtype: dtype == torch.float64)):
+    """cos(positions.double() * frequencies).float()  ->  cos(2 * pi * fraction of the turns)
+
+    Models such as Flux use FP64 only because a large angle loses its fraction, and cast the table afterwards.
+    """
+    for island in list(_islands(graph, lambda dtype: dtype == torch.float64)):
         angles = [node for node in island if _is_angle(graph, node)]
         if not _is_position_table(graph, island, angles):
             continue
         frequencies = {node: graph.value(_factors(graph, node)[1]) for node in angles}
-        for node in island:
-            _narrow(graph, node)
+        graph.retype(island, torch.float64, torch.float32)
         for node in angles:
             with graph.before(node):
                 positions = graph.cast(_factors(graph, node)[0], torch.float32)
@@ -175,19 +174,6 @@ def _factors(graph: Graph, product: fx.Node) -> list[Any]:
     return sorted(product.args, key=graph.is_constant)
 
 
-def _narrow(graph: Graph, node: fx.Node) -> None:
-    def narrowed(item: Any) -> Any:
-        if isinstance(item, Tensor) and item.dtype == torch.float64:
-            return item.float()
-        return torch.float32 if item is torch.float64 else item
-
-    if graph.is_constant(node):
-        graph.constants[node.target] = narrowed(graph.value(node))
-    node.args, node.kwargs = map_aggregate((node.args, node.kwargs), narrowed)
-    with graph.fake_mode:
-        node.meta["val"] = map_aggregate(fake_of(node), narrowed)
-
-
 def _turns(frequencies: Tensor) -> tuple[Tensor, Tensor]:
     """Return the frequencies in turns, as their leading bits and the rest."""
     turns = frequencies.double() / math.tau
@@ -226,22 +212,11 @@ def truncate_double(graph: Graph) -> None:
 
     x: float64 -> sin -> float64  becomes  x: float64 -> float32 -> sin -> float64
     """
-
-    def downcast(item: object) -> object:
-        if isinstance(item, Tensor) and item.dtype == torch.float64:
-            return item.float()
-        return torch.float32 if item is torch.float64 else item
-
     output = graph.fx.output_node()
     fp64_outputs = [
         node for node in output.all_input_nodes if getattr(fake_of(node), "dtype", None) == torch.float64
     ]
-    graph.constants.update({name: downcast(tensor) for name, tensor in graph.constants.items()})  # type: ignore[misc]
-    for node in list(graph.fx.nodes):
-        if node.op in ("call_function", "get_attr"):
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), downcast)
-            with graph.fake_mode:
-                node.meta["val"] = map_aggregate(fake_of(node), downcast)
+    graph.retype([*graph.fx.find_nodes(op="get_attr"), *graph.calls()], torch.float64, torch.float32)
     for node in graph.fx.find_nodes(op="placeholder"):
         if getattr(fake_of(node), "dtype", None) == torch.float64:
             for user in [user for user in node.users if user is not output]:

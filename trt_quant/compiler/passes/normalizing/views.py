@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.ir.dataflow import downstream_of
 from trt_quant.ir.folding import plain_matmul_operands
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments
 from trt_quant.ir.operators import LOWERED_MATMULS, aten
@@ -76,28 +77,18 @@ def absorb_transposes(graph: Graph) -> None:
 
     x @ w.T  ->  linear(x, w)
     """
+    varying = downstream_of(graph.fx.find_nodes(op="placeholder"))
     for node in graph.calls(*LOWERED_MATMULS):
         operands = plain_matmul_operands(node)
         if operands and _is_matrix_transpose(operands[1]) and fake_of(operands[0]).dim() > 1:
             values, transposed, bias = operands
-            if not depends_on_inputs(transposed):
+            if transposed not in varying:
                 with graph.before(node):
                     linear = graph.add(
                         aten.linear.default, (values, transposed.args[0], bias), {}, fake_of(node)
                     )
                 graph.replace(node, linear)
     graph.remove_unused()
-
-
-def depends_on_inputs(node: fx.Node) -> bool:
-    pending, seen = [node], {node}
-    while pending:
-        current = pending.pop()
-        if current.op == "placeholder":
-            return True
-        pending += [argument for argument in current.all_input_nodes if argument not in seen]
-        seen.update(current.all_input_nodes)
-    return False
 
 
 def _is_matrix_transpose(node: fx.Node) -> bool:
