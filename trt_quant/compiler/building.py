@@ -26,6 +26,7 @@ from trt_quant.ir.kv_cache import UPDATE_CACHE
 from trt_quant.runtime.engine import RUNTIME_SETTINGS, Engine
 from trt_quant.runtime.program import Block, Reference, TorchCall
 from trt_quant.signature.signature import TensorSpec
+from trt_quant.signature.structure import flatten_with_paths
 from trt_quant.simulator import Network
 from trt_quant.simulator.capture import capture
 from trt_quant.targets.rules import Rule, find_violations
@@ -179,7 +180,7 @@ def _value_names(graph: Graph, exported: Exported) -> dict[fx.Node, str]:
         if spec.name not in names.values():
             names[node] = spec.name
     results: Any = graph.fx.output_node().args[0]
-    numbered, _ = pytree.tree_flatten_with_path(exported.signature.unflatten(list(range(len(results)))))
+    numbered = flatten_with_paths(exported.signature.unflatten(list(range(len(results)))))
     taken, renamed = set(names.values()), set()
     for path, index in numbered:
         node = results[index]

@@ -6,11 +6,9 @@ gets a cache and masks of ours, through transformers' interfaces for those.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.ir.kv_cache import CAUSAL_WITHIN, UPDATE_CACHE
+from trt_quant.upstream.transformers_patches import masks_from
 
 
 class Step(nn.Module):
@@ -139,7 +138,7 @@ class FixedStep(Step):
             "logits_to_keep": logit_indices,
         }
         arguments |= {name: value for name, value in optional.items() if name in self._accepted}
-        with _masks_from(functools.partial(self._make_mask, cache_lengths, slots)):
+        with masks_from(functools.partial(self._make_mask, cache_lengths, slots)):
             logits = self._call_model(**arguments, use_cache=True, return_dict=True).logits
         return {
             "logits": logits if "logits_to_keep" in arguments else logits[:, logit_indices],
@@ -206,23 +205,6 @@ def _tie(axis: int, first: Tensor, *others: Tensor | None) -> None:
     for tensor in others:
         if tensor is not None:
             torch._check(tensor.shape[axis] == first.shape[axis])
-
-
-@contextlib.contextmanager
-def _masks_from(make: Callable[..., Any]) -> Iterator[None]:
-    """Let transformers get its masks from `make`, in this thread."""
-    functions, thread = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, threading.get_ident()
-    originals = {name: functions[name] for name in ("sdpa", "eager")}
-
-    def dispatch(name: str, **asked: Any) -> Any:
-        is_ours = threading.get_ident() == thread
-        return make(originals[name], name == "sdpa", **asked) if is_ours else originals[name](**asked)
-
-    functions.update({name: functools.partial(dispatch, name) for name in originals})
-    try:
-        yield
-    finally:
-        functions.update(originals)
 
 
 class Encoder(Step):

@@ -85,22 +85,18 @@ pytree.register_pytree_node(
 pytree.register_pytree_node(SavedClass, lambda saved: ([], saved), lambda items, saved: saved.build(items))
 
 
-def flatten_with_paths(tree: Any) -> list[tuple[pytree.KeyPath, Any]]:
-    """Return each leaf with the keys that lead to it."""
-    add_missing_keys()
-    return pytree.tree_flatten_with_path(tree)[0]
+def flatten_with_paths(tree: Any, path: pytree.KeyPath = ()) -> list[tuple[pytree.KeyPath, Any]]:
+    """Return each leaf with the keys that lead to it, also within classes registered without keys."""
+    if (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(tree))) is None:
+        return [(path, tree)]
+    children, _ = flatten_with_keys(node, tree)
+    return [leaf for key, child in children for leaf in flatten_with_paths(child, (*path, key))]
 
 
-def add_missing_keys() -> None:
-    """Give keys to the pytree classes that were registered without any, as diffusers' outputs are."""
-    for kind, node in list(pytree.SUPPORTED_NODES.items()):
-        if node.flatten_with_keys_fn is None:
-            with_keys = functools.partial(_flatten_with_keys, node.flatten_fn)
-            pytree.SUPPORTED_NODES[kind] = node._replace(flatten_with_keys_fn=with_keys)
-
-
-def _flatten_with_keys(flatten: Any, value: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    children, context = flatten(value)
+def flatten_with_keys(node: pytree.NodeDef, value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    if node.flatten_with_keys_fn is not None:
+        return node.flatten_with_keys_fn(value)
+    children, context = node.flatten_fn(value)
     is_named = isinstance(value, Mapping) and context == list(value)
     keys: Iterable[Any] = (
         map(pytree.MappingKey, context) if is_named else map(pytree.SequenceKey, range(len(children)))

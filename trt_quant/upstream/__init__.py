@@ -1,12 +1,17 @@
-"""Everything that touches Torch-TensorRT's private names.
+"""Every use of Torch-TensorRT's private names, and every patch of another library.
 
-Importing this package loads Torch-TensorRT, with or without a GPU.
+Importing `torch_tensorrt`, `trt` or `IS_RTX` from here loads Torch-TensorRT, with or without a GPU. The
+patches need no TensorRT. Each is undone when its block ends, and ``tests/upstream/test_patches.py`` fails
+once one is needless.
 """
 
-from trt_quant.upstream.loading import load_torch_tensorrt
+from typing import TYPE_CHECKING
 
-torch_tensorrt, trt = load_torch_tensorrt()
+from trt_quant.common.lazy import lazy_exports
 
-IS_RTX: bool = torch_tensorrt.ENABLED_FEATURES.tensorrt_rtx
+if TYPE_CHECKING:
+    from trt_quant.upstream.loading import IS_RTX, torch_tensorrt, trt
 
 __all__ = ["IS_RTX", "torch_tensorrt", "trt"]
+
+__getattr__ = lazy_exports(__name__, dict.fromkeys(__all__, "loading"))

@@ -48,7 +48,7 @@ def _keeping_warnings_shown() -> Iterator[None]:
             logging.captureWarnings(False)
 
 
-def load_torch_tensorrt() -> tuple[Any, Any]:
+def _load() -> tuple[Any, Any]:
     """Return the modules ``torch_tensorrt`` and ``tensorrt`` (an alias of ``tensorrt_rtx`` under RTX)."""
     if importlib.util.find_spec("torch_tensorrt") is None:
         raise TrtQuantError("Torch-TensorRT is not installed", remedy=_INSTALL)
@@ -68,3 +68,7 @@ def load_torch_tensorrt() -> tuple[Any, Any]:
             remedy="Install trt-quant with the extra 'tensorrt', which brings TensorRT 11.",
         )
     return torch_tensorrt, trt
+
+
+torch_tensorrt, trt = _load()
+IS_RTX: bool = torch_tensorrt.ENABLED_FEATURES.tensorrt_rtx

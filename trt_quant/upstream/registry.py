@@ -9,6 +9,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
+
+import trt_quant.upstream.loading  # noqa: F401
+
+# isort: split
 from torch_tensorrt.dynamo.conversion import _ConverterRegistry as upstream
 from torch_tensorrt.dynamo.lowering import get_decompositions
 

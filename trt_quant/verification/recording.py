@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from trt_quant.common.context import EXCLUSIVE
 from trt_quant.common.gpu import device_of
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
@@ -25,6 +24,7 @@ from trt_quant.formats.element import Element
 from trt_quant.ir.graph import clean_path, module_path
 from trt_quant.ir.operators import kind_of
 from trt_quant.signature.probe import LINEAR_INPUT, MODULE_INPUT, Probe
+from trt_quant.upstream.torch_patches import pretending_to_export
 from trt_quant.verification.attention import attend_with_rounded_softmax
 from trt_quant.verification.precision import full_precision
 from trt_quant.verification.ties import stable_topk
@@ -86,7 +86,7 @@ def record_export_branches(
     Only the modules that differ take their values from the export's branch. The rest keep their eager values,
     and feed those to the branch, so the engine is still held against the eager model.
     """
-    with _pretending_to_export():
+    with pretending_to_export():
         try:
             counts = record(model, args, kwargs, ()).counts
         except Exception:  # That branch may run only on fake tensors.
@@ -103,15 +103,6 @@ def record_export_branches(
             and not (p.kind == MODULE_INPUT and p.module.rpartition(".")[0] in parents)
         }
         return record(model, args, kwargs, set(wanted), kept, softmaxes).values | kept
-
-
-@contextlib.contextmanager
-def _pretending_to_export() -> Iterator[None]:
-    with EXCLUSIVE, contextlib.ExitStack() as stack:
-        for name in ("is_exporting", "is_compiling"):
-            stack.callback(setattr, torch.compiler, name, getattr(torch.compiler, name))
-            setattr(torch.compiler, name, lambda: True)
-        yield
 
 
 def after_batch_norm(layer: Probe) -> Probe:

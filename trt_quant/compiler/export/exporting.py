@@ -16,7 +16,6 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
-import trt_quant.compiler.export.cuda_kernels  # noqa: F401
 from trt_quant.common.text import abridged
 from trt_quant.compiler.export.examples import Examples, positional_names
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
@@ -24,7 +23,6 @@ from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.export.masks import tie_masks
 from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking_paths
 from trt_quant.compiler.export.shapes import SymbolRanges
-from trt_quant.compiler.export.windows import pad_without_branches
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.detection.source import Source
 from trt_quant.errors import ExportError, TrtQuantError, TrtQuantWarning
@@ -33,7 +31,8 @@ from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import fake_of
 from trt_quant.ir.operators import MOVES, aten, operator_of
 from trt_quant.signature.signature import FixedValue, Signature, TensorSpec, user_inputs
-from trt_quant.signature.structure import add_missing_keys
+from trt_quant.upstream.torch_patches import keyed_pytrees
+from trt_quant.upstream.transformers_patches import padding_without_branches
 
 _KEEP_EVERY_VALUE = (MOVES | {"to"}) - {"slice", "select", "getitem"}
 
@@ -71,7 +70,6 @@ def export(
         module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
         positional = positional_names(unwrap(module), examples)
         program = _export_module(module, examples, positional, sources, lora)
-    add_missing_keys()
     placeholders = user_inputs(program)
     fakes = [node.meta.get("val") for node in placeholders]
     ranges = SymbolRanges([node.name for node in placeholders], fakes, examples, program.range_constraints)
@@ -142,9 +140,9 @@ def _export_module(
         _warn_of_nan_weights(module)
         tie_masks(module, examples, positional)
         contexts.enter_context(tracking_paths(module))
-        pad_without_branches(module)
-        fixed_sizes = FixedSizes(module, examples, positional)
-        contexts.callback(fixed_sizes.stop)
+        contexts.enter_context(padding_without_branches(module))
+        contexts.enter_context(keyed_pytrees())
+        fixed_sizes = FixedSizes(module, examples, positional, contexts)
         try:
             program = _trace(module, examples)
         except TrtQuantError:

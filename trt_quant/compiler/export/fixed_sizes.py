@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import traceback
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from torch.utils import _pytree as pytree
 from trt_quant.compiler.export.examples import Examples
 from trt_quant.errors import ExportError
 from trt_quant.signature.structure import flatten_with_paths
+from trt_quant.upstream.torch_patches import on_specialization
 
 _NOT_THE_MODELS = (os.path.dirname(torch.__file__) + os.sep, __file__.rpartition("compiler")[0], "<")
 
@@ -25,9 +27,11 @@ class FixedSizes:
     ``Dim.AUTO``, so there the error only replaces export's own.
     """
 
-    def __init__(self, model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:
+    def __init__(
+        self, model: nn.Module, examples: Examples, positional: Sequence[str], contexts: contextlib.ExitStack
+    ) -> None:
         self.error: ExportError | None = None
-        self._shape_env: Any = None
+        self._contexts = contexts
         self._positional = positional
         self.must_vary = any(spec and spec.dynamic_axes for spec in examples.specs)
         # Export skips the hooks of a graph, and any hook there would look like the user's.
@@ -42,23 +46,15 @@ class FixedSizes:
                 if isinstance(size, torch.SymInt):
                     places.setdefault(size.node.expr, (path[0].key + pytree.keystr(path[1:]), axis))  # type: ignore[attr-defined]
                     shape_env = size.node.shape_env
-        if shape_env is None:
-            return
-        replace = shape_env._set_replacement
 
-        def noting(symbol: Any, value: Any, *rest: Any, **options: Any) -> Any:
-            if symbol in places and value.is_number and self.error is None:
+        def note(symbol: Any, value: Any) -> None:
+            if symbol in places and self.error is None:
                 self.error = _describe(*places[symbol], value)
                 if self.must_vary:
                     raise self.error
-            return replace(symbol, value, *rest, **options)
 
-        shape_env._set_replacement = noting
-        self._shape_env = shape_env
-
-    def stop(self) -> None:
-        if self._shape_env is not None:
-            vars(self._shape_env).pop("_set_replacement", None)
+        if shape_env is not None:
+            self._contexts.enter_context(on_specialization(shape_env, note))
 
 
 def _describe(name: str, axis: int, size: Any) -> ExportError:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from trt_quant.common.quiet import quiet
-from trt_quant.detection.modelopt.eager import eager_numbers
 from trt_quant.detection.source import Source
 from trt_quant.errors import TrtQuantError
+from trt_quant.upstream.modelopt_patches import eager_numbers
 
 if TYPE_CHECKING:
     from trt_quant.ir.graph import Graph

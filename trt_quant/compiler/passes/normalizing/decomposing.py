@@ -20,10 +20,10 @@ from torch.utils import _pytree as pytree
 from trt_quant.compiler.convertibility import why_not_convertible
 from trt_quant.compiler.passes.normalizing.decompositions import decompositions
 from trt_quant.ir.graph import Graph, fake_of, is_foldable
-from trt_quant.ir.guards import only_layout_guards
 from trt_quant.ir.operators import aten, operator_of
 from trt_quant.ir.tracing import splice, trace
 from trt_quant.upstream import registry
+from trt_quant.upstream.torch_patches import only_layout_guards
 
 _IDENTITIES = (
     aten.alias.default,
