@@ -1,8 +1,7 @@
-import collections
+import gc
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
 from tests.helpers.browser import browser  # noqa: F401
@@ -20,23 +19,68 @@ settings.load_profile("seeded")
 # Tests must run the compiler, and leave the user's cache alone.
 os.environ["TRT_QUANT_CACHE"] = "off"
 
+# For the workers and their subprocesses. Each build forks, and page faults take a third of a small build's
+# time unless the heap is in huge pages.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+os.environ.setdefault("PYTHONMALLOC", "malloc")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+    # There is a worker for each core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+# These start first, so that no worker is left with one of them when the others are done.
+LONGEST_FILES = ("end_to_end/test_docs.py",)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports millions of objects that stay, which each garbage collection would scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Likewise for what a test imports and caches. Its garbage is freed first."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(name):
+    """Apply the marker `slow_except` to the cases of one test."""
+    made = yield
+    cases = [item for item in made if isinstance(item, pytest.Function)] if isinstance(made, list) else []
+    if cases and (marker := cases[0].get_closest_marker("slow_except")):
+        if unknown := set(marker.args) - {case.callspec.id for case in cases}:
+            pytest.fail(f"{name} has no case named {sorted(unknown)}", pytrace=False)
+        for case in cases:
+            if case.callspec.id not in marker.args:
+                case.add_marker("slow")
+    return made
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    counts = collections.Counter()
+def pytest_collection_modifyitems(config, items):
+    # Imported late, so that the process that only hands out tests need not.
+    import torch
+
+    ranks = {config.rootpath / "tests" / name: rank for rank, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
     for item in items:
-        if share := item.get_closest_marker("one_in"):
-            tier = "exhaustive" if item.get_closest_marker("slow") else "slow"
-            if counts[key := (item.path, item.originalname, tier)] % share.args[0]:
-                item.add_marker(tier)
-            counts[key] += 1
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="runs a plan, which needs an NVIDIA GPU"))
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    import torch
+
     torch.manual_seed(0)

@@ -64,7 +64,7 @@ def test_the_same_example_for_two_arguments():
     assert_simulates(model, build(model, x, x), x, y)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("Bert")
 @pytest.mark.parametrize("family", ["Bert", "GPT2", "Llama"])
 def test_hugging_face_models_with_two_dynamic_dimensions(family):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}

@@ -93,7 +93,6 @@ def test_mistakes(program, tmp_path):
     assert "m.pt2: it can't be loaded" in error_of("compile", program, *output)
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["pt2e", "modelopt"])
 def test_a_fresh_process_finds_the_operators_and_makes_no_noise(program, source):

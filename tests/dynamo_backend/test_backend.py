@@ -40,7 +40,7 @@ def test_it_is_registered_by_entry_point():
     assert "trt_quant" in torch.compiler.list_backends()
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("weight-only")
 @pytest.mark.parametrize(
     "quantize",
     [int8_weights, configured(Int8DynamicActivationInt8WeightConfig), lambda m: with_pt2e(m, "xnnpack", X)],

@@ -26,7 +26,6 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_works_outside_the_checkout(source, tmp_path):
     requirement, site = f"git+{ROOT.as_uri()}", tmp_path / "site"

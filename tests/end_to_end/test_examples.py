@@ -54,11 +54,9 @@ def test_the_triton_example_writes_a_config_for_the_backend_that_takes_its_plan(
 
 
 @pytest.mark.slow
-def test_the_first_page_of_the_manual_prints_what_it_shows(tmp_path, monkeypatch, capsys):
-    page = (EXAMPLES.parent / "docs" / "getting-started.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), {})
-    printed = capsys.readouterr().out
-    for start in ("Multiply-adds", "Against FP16", "Verification passed"):
-        assert re.search(f"(?m)^{start}.*", page)[0] in printed
-    assert (tmp_path / "minilm.trtq").exists()
+def test_the_demo_verifies_its_engine_and_writes_the_plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["demo.py", str(tmp_path / "demo.plan")])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    assert not ending.value.code
+    assert (tmp_path / "demo.plan").stat().st_size > 10**7

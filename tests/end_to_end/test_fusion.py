@@ -20,7 +20,7 @@ def assert_read_packed(report):
     assert {layer.mode for layer in packed} == {"weight_only"}
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.slow_except("fixed-bert-int8", "fixed-gpt2-int4", "one token-gpt2-int8", "varying-qwen2-int4")
 @pytest.mark.parametrize("family", ["int8", "int4"])
 @pytest.mark.parametrize("name", ["bert", "tied llama", "qwen2", "gpt2"])
 @pytest.mark.parametrize("shape", [(4, 32), (1, 1), None], ids=["fixed", "one token", "varying"])
@@ -39,7 +39,15 @@ def test_nor_in_a_decoding_step(family, name):
     assert_read_packed(report)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except(
+    "(96,)-torch.float16-int8 per tensor",
+    "(96,)-torch.float16-int4 per channel",
+    "(5, 96)-torch.bfloat16-int8 per channel",
+    "(5, 96)-torch.bfloat16-int4 blocks of 32",
+    "(1, 1, 96)-torch.float32-int8 blocks of 32",
+    "(2, 3, 4, 96)-torch.float16-int8 per tensor",
+    "(2, 3, 4, 96)-torch.float16-int4 per channel",
+)
 @pytest.mark.parametrize(
     "format",
     [
@@ -69,7 +77,7 @@ def test_nor_at_any_rank_with_an_odd_number_of_outputs(format, shape, dtype):
     assert_verified(layer, compiled, x)
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except("INT8_DEFAULT-bert", "INT4_BLOCKWISE_WEIGHT_ONLY-qwen2")
 @pytest.mark.parametrize("name", ["bert", "qwen2"])
 @pytest.mark.parametrize("recipe", ["INT8_DEFAULT", "FP8_DEFAULT", "INT4_BLOCKWISE_WEIGHT_ONLY"])
 def test_a_transformer_does_no_more_than_in_fp16(name, recipe):
@@ -100,7 +108,7 @@ def test_a_convolution_with_channel_scales_writes_16_bits():
     assert_verified(graph, compiled, x)
 
 
-@pytest.mark.one_in(6)
+@pytest.mark.slow_except("bert-INT8_DEFAULT")
 @pytest.mark.parametrize("recipe", ["INT8_DEFAULT", "INT8_WEIGHT_ONLY", "INT4_BLOCKWISE_WEIGHT_ONLY"])
 @pytest.mark.parametrize("name", ["bert", "tied llama"])
 def test_the_tuned_forms_leave_requests_free_to_share_a_batch(name, recipe):

@@ -30,14 +30,31 @@ def assert_same_networks(model, *inputs, **options):
         torch.testing.assert_close(ours.to_state()[1], theirs.to_state()[1], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.one_in(6)
+@pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT",
+    "modelopt-INT4_BLOCKWISE_WEIGHT_ONLY",
+    "modelopt-MXFP4_DEFAULT",
+    "torchao-fp8-weight-only",
+    "torchao-intx4-asymmetric",
+    "torchao-mxfp4",
+)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_recipe(case):
     model, x, shapes = varying_case(case)
     assert_same_networks(model, x, dynamic_shapes=shapes)
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except(
+    "in-place",
+    "unbind",
+    "log-softmax-of-far-values",
+    "squeeze-all",
+    "average-pool-idle-ceil",
+    "attention",
+    "attention-infinite-rows",
+    "casts",
+    "data-dependent",
+)
 @pytest.mark.parametrize("name", IN_THE_ENGINE | IN_PYTORCH)
 def test_every_operator_case(name):
     function = (IN_THE_ENGINE | IN_PYTORCH)[name]

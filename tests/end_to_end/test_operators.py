@@ -82,8 +82,7 @@ SPECS = {
 }
 
 
-@pytest.mark.one_in(2)
-@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("spec", ["static", pytest.param("dynamic", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", IN_THE_ENGINE | IN_PYTORCH)
 def test_it_computes_what_pytorch_computes(name, spec):
     function = (IN_THE_ENGINE | IN_PYTORCH)[name]

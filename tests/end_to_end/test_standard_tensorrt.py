@@ -17,7 +17,19 @@ from trt_quant.targets.wiring import Wiring
 NO_DOCUMENTED_FORM = {"weight_only", "int4_blocks", "eight_bit_blocks", "fp4_blocks"}
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT",
+    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY",
+    "modelopt-W4A16_NVFP4",
+    "torchao-int8-dynamic-asymmetric",
+    "torchao-fp8-dynamic-row",
+    "torchao-int4-weight-only",
+    "torchao-mxfp4",
+    "torchao-int8-weight-only-tensor",
+    "torchao-int8-dynamic-smoothed",
+    "torchao-intx8-asymmetric",
+    "torchao-mxfp8-floor",
+)
 @pytest.mark.parametrize("case", [*CASES, *TORCHAO_VARIANTS], ids=str)
 def test_every_recipe(case):
     x = torch.randn(3, 7, 256, dtype=model_type(case))

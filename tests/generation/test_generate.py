@@ -29,7 +29,7 @@ ANYWHERE = pytest.mark.parametrize(
 PROMPTS = ["The ferry leaves", "Bees", "Prices rose in spring,", " é 海", "No"]
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.slow_except("simulated-llama")
 @BOTH
 @ANYWHERE
 def test_greedy_tokens_of_a_padded_batch_up_to_the_full_length(architecture, simulate):

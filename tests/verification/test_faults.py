@@ -18,16 +18,6 @@ from tests.helpers.support import Function, assert_verified, build, mlp, network
 from trt_quant.simulator import Network
 from trt_quant.simulator.network import Layer
 
-QUICK = (
-    "modelopt-FP8_DEFAULT",
-    "modelopt-INT4_AWQ",
-    "modelopt-MXFP4_DEFAULT",
-    "torchao-nvfp4-dynamic",
-    "pt2e-x86",
-)
-EVERY_CASE = [
-    pytest.param(case, id=case.name, marks=() if case.name in QUICK else pytest.mark.slow) for case in CASES
-]
 FAULTS = {
     "a scale that is off by 5%": lambda shape: torch.full(shape, 1.05),
     "one wrong element": lambda shape: (
@@ -74,8 +64,8 @@ def assert_every_fault_is_found(model, compiled, x, kinds):
             assert not verify_with_fault(model, compiled, x, layer, factors), f"{fault} in {layer.name}"
 
 
-@pytest.mark.one_in(2)
-@pytest.mark.parametrize("case", EVERY_CASE)
+@pytest.mark.slow_except("modelopt-FP8_DEFAULT", "modelopt-MXFP4_DEFAULT", "pt2e-x86")
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_faults_in_every_format(case):
     x = torch.randn(2, 8, 128, dtype=model_type(case))
     model = case.quantize(mlp(128, 128, 128, dtype=x.dtype), x)
@@ -132,7 +122,6 @@ def test_one_output_is_still_judged():
     assert not trt_quant.verify(other, build(model, x), [x])
 
 
-@pytest.mark.one_in(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_no_false_alarm_in_any_format(case):

@@ -36,7 +36,7 @@ def blocks(case):
     return case.quantize(torch.nn.Sequential(TransformerBlock(), TransformerBlock()).half().eval(), x), x
 
 
-@pytest.mark.one_in(9)
+@pytest.mark.slow_except("modelopt-INT8_DEFAULT", "modelopt-NVFP4_DEFAULT")
 @pytest.mark.parametrize("case", DEEP, ids=str)
 def test_other_rounding_passes_and_faults_do_not(case):
     model, x = blocks(case)

@@ -50,7 +50,9 @@ def compiled_mlp(dtype):
     return model, build(model, x), x
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except(
+    "wrong_scale-float32", "wrong_axis-float32", "dropped_pair-float32", "wrong_activation_function-float32"
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fault", [wrong_scale, wrong_axis, dropped_pair, wrong_activation_function])
 def test_it_fails_and_names_only_the_faulty_layer(fault, dtype):

@@ -79,7 +79,6 @@ def test_an_fp32_remainder(dtype, expected):
     assert advice(build(quantized(model, x, modules={"2": "float"}), x), "fp32_remainder") == expected
 
 
-@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("tokens", "head_size", "dtype", "problem"),
     [

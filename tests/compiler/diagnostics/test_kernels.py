@@ -51,7 +51,7 @@ def test_a_gather_counts_the_rows_that_it_picks():
     assert report.cost.bytes_moved == 32 * (8 + 2 * 2 * 64)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow_except("bert")
 @pytest.mark.parametrize("name", ["bert", "qwen2"])
 def test_sizes_that_vary_count_at_their_optimum(name):
     model = with_modelopt(transformer(name), "FP8_DEFAULT", token_ids(1, 8))
@@ -94,9 +94,9 @@ def test_an_engine_that_gains_nothing_is_warned_of(rows, is_faster, compare_fp16
     )
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow_except("INT8_SMOOTHQUANT-torch.float16")
 @pytest.mark.parametrize(
-    ("recipe", "dtype"), [("INT8_SMOOTHQUANT", torch.half), ("FP8_DEFAULT", torch.float32)]
+    ("recipe", "dtype"), [("INT8_SMOOTHQUANT", torch.half), ("FP8_DEFAULT", torch.float32)], ids=str
 )
 def test_the_twin_costs_what_the_fp16_model_does(recipe, dtype):
     model, ids = transformer("bert"), token_ids(2, 32)

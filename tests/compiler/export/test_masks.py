@@ -9,7 +9,7 @@ from trt_quant import TrtQuantError
 from trt_quant.api.compiled import artifact_of
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow_except("bert")
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
 def test_the_engine_refuses_a_smaller_mask_and_verify_tries_none(name):
     model, ids = transformer(name), token_ids(3, 9)

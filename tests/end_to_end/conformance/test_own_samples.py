@@ -50,7 +50,7 @@ def test_each_allowed_operator_has_a_sample():
     assert TESTED_TYPES.keys() - {operator for operator, _ in reached(quick_outcomes())} == set()
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("torch.float16", "torch.int32")
 @pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
 def test_some_samples_in_each_other_type(dtype):
     part = TYPES.index(dtype)
@@ -61,7 +61,7 @@ def test_some_samples_build():
     assert_conforms(run_cases(own_cases(torch.float16)[3::10], build=True))
 
 
-@pytest.mark.conformance
+@pytest.mark.slow
 @each_type
 def test_each_allowed_form_has_a_sample(dtype):
     outcomes = [*run_cases(own_cases(dtype)), *run_cases([*own_cases(dtype), *size_cases()], varying=True)]

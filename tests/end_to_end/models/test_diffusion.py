@@ -71,7 +71,6 @@ def test_a_pipeline_gives_the_same_image_at_a_size_that_was_not_recorded():
     assert decibels(expected, generate(pipe, 24, 16)) > 80
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "source"), CASES)
 def test_quantized_by_a_library(model, source):

@@ -73,7 +73,6 @@ def test_a_step_reads_the_chosen_experts_and_a_prompt_holds_each_about_once():
     assert decibels(model(x), compiled.simulate(x)) > 55
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "recipe"), list(zip(FAMILIES, ["int4", "nvfp4", "int8", "fp8"], strict=True))

@@ -17,6 +17,7 @@ from tests.helpers.support import (
 from trt_quant.upstream import IS_RTX, trt
 
 INT8_MODE = "emulated" if IS_RTX and trt.__version__.startswith("1.6") else "native"
+MODES = {"INT8_DEFAULT": INT8_MODE, "FP8_DEFAULT": "native", "INT8_WEIGHT_ONLY": "emulated"}
 LAYERS = {
     "1d": (lambda: nn.Conv1d(32, 32, 3, stride=2, padding=1), (2, 32, 20)),
     "2d": (lambda: nn.Conv2d(32, 48, 3, padding=2, dilation=2), (2, 32, 9, 9)),
@@ -50,18 +51,31 @@ def check(layer, model, x, **options):
     return compiled
 
 
-@pytest.mark.one_in(5)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize(
-    ("preset", "mode"),
-    [("INT8_DEFAULT", INT8_MODE), ("FP8_DEFAULT", "native"), ("INT8_WEIGHT_ONLY", "emulated")],
+@pytest.mark.slow_except(
+    "1d-INT8_DEFAULT-torch.float32",
+    "1d-INT8_WEIGHT_ONLY-torch.float16",
+    "2d-INT8_WEIGHT_ONLY-torch.float32",
+    "2d-same-FP8_DEFAULT-torch.float16",
+    "2d-reflect-FP8_DEFAULT-torch.float32",
+    "3d-INT8_DEFAULT-torch.float16",
+    "grouped-INT8_DEFAULT-torch.float32",
+    "grouped-INT8_WEIGHT_ONLY-torch.float16",
+    "depthwise-INT8_WEIGHT_ONLY-torch.float32",
+    "transposed-1d-FP8_DEFAULT-torch.float16",
+    "transposed-2d-FP8_DEFAULT-torch.float32",
+    "transposed-3d-INT8_DEFAULT-torch.float16",
+    "transposed-grouped-INT8_DEFAULT-torch.float32",
+    "transposed-grouped-INT8_WEIGHT_ONLY-torch.float16",
 )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("preset", MODES)
 @pytest.mark.parametrize("name", LAYERS | TRANSPOSED)
-def test_modelopt(name, preset, mode, dtype):
+def test_modelopt(name, preset, dtype):
     layer, x = make(name, dtype)
     # No convolution reads a weight-only format, and the transposed and grouped ones compute in float.
     has_no_kernel = name in (*TRANSPOSED, "grouped", "depthwise")
-    assert modes(check(layer, with_modelopt(layer, preset, x), x)) == ["emulated" if has_no_kernel else mode]
+    expected = "emulated" if has_no_kernel else MODES[preset]
+    assert modes(check(layer, with_modelopt(layer, preset, x), x)) == [expected]
 
 
 @pytest.mark.parametrize("name", ["transposed-1d", "transposed-2d"])

@@ -34,7 +34,14 @@ ONE_LAYER = [
 ]
 
 
-@pytest.mark.one_in(6)
+@pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT",
+    "modelopt-INT4_BLOCKWISE_WEIGHT_ONLY",
+    "modelopt-MXFP4_DEFAULT",
+    "torchao-fp8-weight-only",
+    "torchao-intx4-asymmetric",
+    "torchao-mxfp4",
+)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_weights_stay_packed_in_the_plan(case):
     x = torch.randn(8, 1024, dtype=model_type(case))
@@ -50,7 +57,15 @@ def test_weights_stay_packed_in_the_plan(case):
             assert feeders(compiled, matmul) == ["dequantize", "dequantize"]
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT",
+    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY",
+    "modelopt-W4A16_NVFP4",
+    "torchao-int8-dynamic-asymmetric",
+    "torchao-fp8-dynamic-row",
+    "torchao-int4-weight-only",
+    "torchao-mxfp4",
+)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_mode_at_rank_3_with_varying_sizes(case):
     model, x, shapes = varying_case(case)
@@ -72,7 +87,25 @@ def _one_layer(case, dtype):
     return model, x, expected, decibels(expected, layer(x))
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT-torch.float32",
+    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY-torch.float32",
+    "modelopt-W4A16_NVFP4-torch.float32",
+    "torchao-int8-dynamic-asymmetric-torch.float32",
+    "torchao-fp8-dynamic-row-torch.float32",
+    "torchao-int4-weight-only-torch.float32",
+    "torchao-mxfp4-torch.float32",
+    "torchao-int8-weight-only-tensor-torch.float32",
+    "torchao-int8-dynamic-smoothed-torch.float32",
+    "torchao-intx8-asymmetric-torch.float32",
+    "torchao-mxfp8-floor-torch.float32",
+    "modelopt-INT8_SMOOTHQUANT-torch.float16",
+    "modelopt-INT4_BLOCKWISE_WEIGHT_ONLY-torch.float16",
+    "modelopt-MXFP8_DEFAULT-torch.float16",
+    "torchao-int8-static-torch.float16",
+    "torchao-fp8-dynamic-block-torch.float16",
+    "torchao-intx4-int8-dynamic-torch.float16",
+)
 @pytest.mark.parametrize(("case", "dtype"), ONE_LAYER, ids=str)
 def test_one_layer_is_far_closer_to_its_library_than_float_is(case, dtype):
     model, x, expected, float_layer = _one_layer(case, dtype)
@@ -81,7 +114,15 @@ def test_one_layer_is_far_closer_to_its_library_than_float_is(case, dtype):
     assert_verified(model, compiled, x)
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT",
+    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY",
+    "modelopt-W4A16_NVFP4",
+    "torchao-int8-dynamic-asymmetric",
+    "torchao-fp8-dynamic-row",
+    "torchao-int4-weight-only",
+    "torchao-mxfp4",
+)
 @pytest.mark.parametrize("case", [case for case in CASES if case not in PT2E], ids=str)
 def test_bf16_models_verify(case):
     model, x, _, _ = _one_layer(case, torch.bfloat16)

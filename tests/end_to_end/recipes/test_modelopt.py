@@ -54,7 +54,9 @@ def with_kv_preset(preset, base="FP8_DEFAULT_CFG"):
     return config
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.slow_except(
+    "FP8_AFFINE_KV_CFG", "MXFP6_DEFAULT_CFG", "NVFP4_FOUR_OVER_SIX_CFG", "NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG"
+)
 @pytest.mark.parametrize("preset", [p for p in PRESETS if f"modelopt-{p[:-4]}" not in map(str, MODELOPT)])
 def test_every_other_preset_compiles_or_is_refused_by_name(preset):
     model, ids = tiny_llama()
@@ -75,7 +77,7 @@ def test_every_other_preset_compiles_or_is_refused_by_name(preset):
         assert_verified(model, build(model, ids), ids)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("INT8_DEFAULT", "FP8_2D_BLOCKWISE_WEIGHT_ONLY", "MXFP8_DEFAULT")
 @pytest.mark.parametrize(
     "preset",
     [

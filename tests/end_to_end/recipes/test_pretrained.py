@@ -51,7 +51,6 @@ def _compiled(name, recipe, target):
     return model, build(model, kwarg_inputs=inputs, target=target), inputs
 
 
-@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_one_engine_that_verifies(name, recipe):
     model, compiled, inputs = _compiled(name, recipe, "sm120")

@@ -132,7 +132,13 @@ BLOCK_CASES = [
 ]
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.slow_except(
+    "modelopt-FP8_PER_CHANNEL_PER_TOKEN",
+    "modelopt-W4A16_NVFP4",
+    "torchao-fp8-dynamic-tensor",
+    "torchao-int4-weight-only",
+    "torchao-mxfp4",
+)
 @pytest.mark.parametrize("case", [case for case in BLOCK_CASES if "pt2e" not in case.name], ids=str)
 def test_two_dynamic_dimensions_after_a_reshape_that_infers_the_last(case):
     model = Function(lambda m, x: m.layer(x.reshape(x.shape[0], x.shape[1], -1)), layer=nn.Linear(128, 128))

@@ -30,7 +30,7 @@ def residual_network():
     return Function(forward, stem=stem, **members), torch.randn(2, 3, 16, 16)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("x86-post-training")
 @pytest.mark.parametrize(
     "is_qat", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["post-training", "qat"]
 )

@@ -15,7 +15,6 @@ def test_the_page_has_each_recipes_mode(case):
     assert mode_in(read_page()[label(case)][-1], installed_version()) == case.mode
 
 
-@pytest.mark.one_in(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_real_builds_agree_with_it_on_every_architecture(case):
@@ -29,7 +28,6 @@ def test_and_for_convolutions_and_attention(name):
     assert modes(OTHERS[name]()) == [mode_in(read_page()[name][0], installed_version())]
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_and_for_standard_tensorrt(case):

@@ -53,7 +53,7 @@ def test_embeddings(format):
     assert_simulates(model, compiled, ids)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("int8-8192", "int4-8191", "fp8-8192", "float-8191")
 @pytest.mark.parametrize("rows", [8192, 8191])
 @pytest.mark.parametrize("format", [*TABLES, "float"])
 def test_tied_weights_are_stored_once(format, rows):
@@ -66,7 +66,7 @@ def test_tied_weights_are_stored_once(format, rows):
     assert_verified(model, compiled, ids)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.slow_except("INT8_DEFAULT")
 @pytest.mark.parametrize("preset", ["INT8_DEFAULT", "INT4_BLOCKWISE_WEIGHT_ONLY", "W4A16_NVFP4"])
 def test_a_weight_shared_by_two_layers_is_stored_once(preset):
     layers, x = mlp(2048, 2048, 2048).half(), torch.randn(4, 2048).half()
@@ -101,7 +101,7 @@ def test_mixed_sources():
     assert_verified(model, compiled, x)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.slow_except("before")
 @pytest.mark.parametrize("how", ["before", "after", "in place", "one child"])
 def test_torch_compile_is_unwrapped(how):
     float_model, x = mlp(64, 64, 64), torch.randn(4, 64)
