@@ -44,12 +44,17 @@ def save(folder, groups, architecture="llama", compress=True, **options):
 
 
 @pytest.mark.parametrize("scheme", [*PRESETS, *CUSTOM])
-def test_gives_the_librarys_logits(tmp_path, scheme):
+def test_gives_the_librarys_logits(tmp_path, scheme, assert_saves_again):
     targets = ["re:.*mlp.*_proj"]
     logits = save(tmp_path, {scheme: {"targets": targets, **CUSTOM[scheme]} if scheme in CUSTOM else targets})
     loaded = from_pretrained(tmp_path)
     assert len(packed_weights(loaded)) == 3
     assert_matches_producer(loaded, *logits)
+    if scheme == "outputs":
+        with pytest.raises(TrtQuantError, match="gate_proj: save_pretrained can't store a quantizer on"):
+            loaded.save_pretrained(tmp_path / "again")
+    else:
+        assert_saves_again(loaded)
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "FP8", "NVFP4A16"])

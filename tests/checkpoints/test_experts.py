@@ -57,13 +57,18 @@ def with_compressed_tensors(folder, preset):
 
 
 @pytest.mark.parametrize("preset", ["W4A16_ASYM", "FP8", "W8A8", "NVFP4A16"])
-def test_compressed_tensors(tmp_path, preset):
+def test_compressed_tensors(tmp_path, preset, assert_saves_again):
     expected, unquantized = with_compressed_tensors(tmp_path, preset)
     loaded = from_pretrained(tmp_path)
     assert set(packed_weights(loaded)) == {f"{EXPERTS}.gate_up_proj_packed", f"{EXPERTS}.down_proj_packed"}
     torch.save(loaded, tmp_path / "pickled.pt")
     for model in (loaded, copy.deepcopy(loaded), torch.load(tmp_path / "pickled.pt", weights_only=False)):
         assert_matches_producer(model, expected, unquantized)
+    if preset == "W4A16_ASYM":
+        assert_saves_again(loaded)
+    else:
+        with pytest.raises(TrtQuantError, match="can't store scales or input quantizers for each expert"):
+            loaded.save_pretrained(tmp_path / "again")
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ import torch
 from tests.helpers.checkpoints import DOWN, edited_json, edited_tensors, output_of, split_into_shards
 from trt_quant.checkpoints import from_pretrained, resolve_folder
 from trt_quant.checkpoints.config import MAX_JSON_BYTES
-from trt_quant.checkpoints.shards import MAX_HEADER_BYTES
 from trt_quant.errors import TrtQuantError
 
 INDEX = "model.safetensors.index.json"
@@ -75,12 +74,12 @@ def test_the_same_model_however_it_arrives(fp8_folder, deliver):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-10], r"\S+\.weight is cut off: the file is truncated, by 10 bytes"),
+        (lambda data: data[:-10], "the file is truncated.*not fully covered"),
         (lambda data: data[:100], "the file is truncated"),
         (lambda data: b"", "the file is truncated"),
-        (lambda data: data + b"extra", r"\S+ can't be read"),
-        (lambda data: data[:8] + b"[" + data[9:], "invalid JSON"),
-        (lambda data: (MAX_HEADER_BYTES + 1).to_bytes(8, "little") + data[8:], ".* over 100,000,000 bytes"),
+        (lambda data: data + b"extra", ".* damaged.*not fully covered"),
+        (lambda data: data[:8] + b"[" + data[9:], ".* damaged.*invalid JSON"),
+        (lambda data: (10**8 + 1).to_bytes(8, "little") + data[8:], ".* not safetensors.*header too large"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "this is a Git LFS pointer"),
     ],
 )

@@ -47,7 +47,7 @@ def test_gives_the_producers_logits(name):
     assert relative_error(model(torch.arange(8).unsqueeze(0)).logits[0], expected) < 2e-3
 
 
-def test_act_order(gptq_folder):
+def test_act_order(gptq_folder, assert_saves_again):
     x, shuffle = torch.randn(3, 96), torch.randperm(96)
     expected = x @ down_weight(gptq_folder).T
     with edited_tensors(gptq_folder) as tensors:
@@ -56,6 +56,7 @@ def test_act_order(gptq_folder):
         tensors[f"{DOWN}.g_idx"] = tensors[f"{DOWN}.g_idx"][shuffle]
     layer = from_pretrained(gptq_folder, dtype=torch.float32).get_submodule(DOWN)
     torch.testing.assert_close(layer(x[:, shuffle]), expected)
+    assert_saves_again(from_pretrained(gptq_folder))
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,8 @@ def test_an_excluded_square_conv1d_is_not_read_transposed(tmp_path):
     loaded, expected, unquantized = round_trip(tmp_path, "FP8_DEFAULT_CFG", "gpt2", rules)
     assert isinstance(loaded.transformer.h[0].attn.c_proj.weight, nn.Parameter)
     assert_matches_producer(loaded, expected, unquantized)
+    with pytest.raises(TrtQuantError, match="c_proj: save_pretrained can't store a float Conv1D"):
+        loaded.save_pretrained(tmp_path / "again")
 
 
 def test_mixed_precision(tmp_path):

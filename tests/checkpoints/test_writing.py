@@ -5,9 +5,18 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import trt_quant
-from tests.helpers.checkpoints import IDS, PIXELS, edited_json, output_of, packed_weights, tiny
+from tests.helpers.checkpoints import (
+    IDS,
+    PIXELS,
+    edited_json,
+    edited_tensors,
+    output_of,
+    packed_weights,
+    tiny,
+)
 from tests.helpers.diffusion import pipeline
 from tests.helpers.language_models import tokenizer
 from tests.helpers.support import decibels
@@ -82,7 +91,7 @@ def test_the_tokenizer_goes_along_and_the_float_checkpoint_is_safe(tmp_path):
     _, other, _ = saved(tmp_path / "small", "int8")
     assert_same(from_pretrained(tmp_path / "small"), other)
     assert [path.name for path in (tmp_path / "small").glob("*safetensors*")] == ["model.safetensors"]
-    with pytest.raises(TrtQuantError, match="would replace the float checkpoint"):
+    with pytest.raises(TrtQuantError, match="would replace the checkpoint that the model came from"):
         small.save_pretrained(tmp_path / "float")
     with pytest.raises(TrtQuantError, match="could not be written"):
         small.save_pretrained(tmp_path / "float" / "config.json" / "x")
@@ -108,10 +117,32 @@ def test_saving_removes_the_old_shards_and_no_other_file(tmp_path):
 
 def test_scales_of_another_table_are_refused(tmp_path):
     saved(tmp_path, "int8")
-    with edited_json(tmp_path / "table_scales.json") as tables:
-        tables["lm_head"]["scale"][0] *= 1.3
-    with pytest.raises(TrtQuantError, match=r"table_scales\.json: lm_head\.scale does not belong"):
+    with edited_tensors(tmp_path) as tensors:
+        tensors["lm_head.weight"][0] *= 1.3
+    with pytest.raises(TrtQuantError, match=r"lm_head\.weight does not match the scales"):
         from_pretrained(tmp_path)
+
+
+def test_a_damaged_state_file_is_named(tmp_path):
+    saved(tmp_path, "int8")
+    save_file({"other": torch.ones(1)}, tmp_path / "trt_quant.state")
+    with pytest.raises(TrtQuantError, match=r"trt_quant\.state: it can't be read"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("architecture", "recipe"), [("llama", "int4"), ("llama", "w8a8"), ("gpt2", "w8a8")])
+def test_a_loaded_checkpoint_of_ours_saves_the_same_files_again(tmp_path, architecture, recipe):
+    saved(first := tmp_path / "first", recipe, architecture)
+    loaded = from_pretrained(first)
+    loaded.save_pretrained(second := tmp_path / "second")
+    assert sorted(path.name for path in second.iterdir()) == sorted(path.name for path in first.iterdir())
+    for name in ("model.safetensors", "trt_quant.state"):
+        if (first / name).exists():
+            tensors = (load_file(folder / name) for folder in (first, second))
+            torch.testing.assert_close(*tensors, rtol=0, atol=0, check_dtype=False)
+    assert torch.equal(output_of(from_pretrained(second)), output_of(loaded))
+    with pytest.raises(TrtQuantError, match="would replace the checkpoint"):
+        loaded.save_pretrained(first)
 
 
 def test_a_diffusion_transformer(tmp_path):

@@ -13,16 +13,17 @@ from safetensors.torch import save_file
 from tests.helpers.checkpoints import tiny
 from tests.helpers.language_models import causal, tokenizer
 from trt_quant import TrtQuantError, TrtQuantWarning, from_pretrained
-from trt_quant.data.calibration import Fit, batches_for
+from trt_quant.data.calibration import batches_for
 from trt_quant.data.files import open_data
+from trt_quant.data.text import BatchLimits
 from trt_quant.signature.ranges import Range
 
 TEXTS = ("Un café, s'il vous plaît.", "Two\u2028parts.")
 RECORDS = [{"id": "a", "Text": text, "label": 1} for text in TEXTS]
 
 
-def batches(model, data, fit=Fit()):  # noqa: B008
-    return list(batches_for(model, data, tokenizer(), fit))
+def batches(model, data, limits=BatchLimits()):  # noqa: B008
+    return list(batches_for(model, data, tokenizer(), limits))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -91,12 +92,12 @@ def test_a_causal_models_texts_are_one_stream_however_they_come(tmp_path):
 
 
 def test_batches_fit_an_engine_of_fixed_shape():
-    fit = Fit(Range.fixed(2), Range.fixed(8), ("input_ids",))
+    limits = BatchLimits(Range.fixed(2), Range.fixed(8), ("input_ids",))
     with pytest.warns(TrtQuantWarning, match="1 samples are left out"):
-        (batch,) = batches(causal(), ["x" * 30], fit)
+        (batch,) = batches(causal(), ["x" * 30], limits)
     assert {name: tensor.shape for name, tensor in batch.items()} == {"input_ids": (2, 8)}
     with pytest.raises(TrtQuantError, match="does not fill one batch of 2 x 8"):
-        batches(causal(), ["x"], fit)
+        batches(causal(), ["x"], limits)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,8 @@ import itertools
 import json
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,6 @@ import trt_quant
 from tests.helpers.support import Function, assert_simulates, assert_verified, build, decibels, mlp, modes
 from trt_quant import TrtQuantError, autoquant
 from trt_quant.formats import PackedWeight
-from trt_quant.quantization.legacy import quantize_uniformly
 from trt_quant.targets.quirks import Quirk
 from trt_quant.upstream.toolchain import choose_toolchain
 
@@ -29,6 +30,16 @@ def families(model):
 
 def stored_bytes(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def uniformly(model, name):
+    """Every matrix in one format, by a choice file."""
+    formats = {path: name for path, weight in model.named_parameters() if weight.dim() == 2}
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "choice.json")).write_text(
+            json.dumps({"trt_quant_choice": 2, "formats": formats})
+        )
+        return autoquant(model, choice=file)
 
 
 def branches(*gains, outputs=128):
@@ -59,7 +70,7 @@ def test_no_assignment_of_uniform_formats_is_smaller(budget, x):
     model, x = branches(8, 4, 2, 1, outputs=4096), x[:8]
     quantized = autoquant(model, [x], min_sqnr_db=budget, target="sm120")
     assert decibels(model(x), quantized(x)) >= budget
-    variants = [quantize_uniformly(model, name) for name in ("int8", "int4", "nvfp4")]
+    variants = [uniformly(model, name) for name in ("int8", "int4/128", "int4/64", "nvfp4")]
     model_of_picks, expected = branches(8, 4, 2, 1), model(x)
     for picks in itertools.product(variants, repeat=4):
         model_of_picks.layers = nn.ModuleList(pick.layers[index] for index, pick in enumerate(picks))
@@ -117,14 +128,15 @@ def test_a_layer_that_the_batches_never_reach_keeps_8_bits(x):
     assert families(autoquant(model, [(x,)], min_sqnr_db=40, target="sm89"))["layers.2"] == "int8"
 
 
-@pytest.mark.one_in(4)
-@pytest.mark.parametrize("name", ["int8", "fp8", "int4", "nvfp4"])
+@pytest.mark.parametrize(
+    "name", ["int8", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fp8", "int4/128", "nvfp4"))]
+)
 def test_gpt2_has_blocks_along_its_inputs_and_one_tied_table(name):
     config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=512, n_positions=32)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(512, (2, 16))
     # One loud output channel would drown its neighbours in a block along the outputs.
     model.transformer.h[0].mlp.c_fc.weight.data[:, 0] *= 100
-    quantized = quantize_uniformly(model, name)
+    quantized = uniformly(model, name)
     assert quantized.lm_head.weight_packed is quantized.transformer.wte.weight_packed
     weights = (gpt.transformer.h[0].mlp.c_fc.weight[:, 1:16] for gpt in (model, quantized))
     assert decibels(*weights) > 17
@@ -192,7 +204,7 @@ def test_an_unreachable_budget_names_the_best_figure(x):
     with pytest.raises(TrtQuantError, match=r"90\.0 dB is out of reach") as caught:
         autoquant(model, [(x,)], min_sqnr_db=90, target="sm89")
     best = float(re.search(r"best figure is ([\d.]+) dB", str(caught.value))[1])
-    assert best == pytest.approx(decibels(model(x), quantize_uniformly(model, "int8")(x)), abs=0.06)
+    assert best == pytest.approx(decibels(model(x), uniformly(model, "int8")(x)), abs=0.06)
     with pytest.raises(TrtQuantError, match=r"best figure is a score of 0\.5, which is the float model's"):
         autoquant(model, [(x,)], target="sm89", metric=lambda _: 0.5, min_score=0.9)
 
@@ -238,18 +250,10 @@ def test_bad_arguments(options, message, x):
 def test_unsound_and_quantized_models_are_refused(x):
     model = mlp(128, 32)
     with pytest.raises(TrtQuantError, match="quantized already"):
-        autoquant(quantize_uniformly(model, "int8"), [(x,)])
+        autoquant(uniformly(model, "int8"), [(x,)])
     model[0].weight.data[0, 0] = torch.inf
     with pytest.raises(TrtQuantError, match=r"0\.weight: it holds NaN or infinity"):
         autoquant(model, [(x,)])
-
-
-@pytest.mark.parametrize(("inputs", "block"), [(256, 128), (576, 64), (96, 32), (100, 32)])
-def test_uniform_int4_prefers_a_block_that_divides(inputs, block):
-    quantized, x = quantize_uniformly(mlp(inputs, 32), "int4"), torch.randn(4, inputs)
-    compiled = build(quantized, x)
-    assert compiled.report.layers[0].weight_format == f"int4 blocks of {block}"
-    assert_simulates(quantized, compiled, x)
 
 
 def test_a_saved_choice_gives_the_same_model_without_running_it(x, tmp_path):
@@ -301,7 +305,7 @@ def test_a_fused_projection_split_into_heads(cut):
         return nn.functional.scaled_dot_product_attention(*heads)
 
     quantized, x = (
-        quantize_uniformly(Function(attend, projection=nn.Linear(128, 384)), "int8"),
+        uniformly(Function(attend, projection=nn.Linear(128, 384)), "int8"),
         torch.randn(2, 16, 128),
     )
     assert_simulates(quantized, build(quantized, x), x)

@@ -1,14 +1,16 @@
 """Searched scales and GPTQ, against slow textbook versions."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 
-from tests.helpers.support import decibels
+from tests.helpers.packing import with_packed_weights
+from tests.helpers.support import decibels, mlp
 from trt_quant import quantize
 from trt_quant.formats import INT4, Format
 from trt_quant.quantization.gptq import Gptq
-from trt_quant.quantization.legacy import quantize_uniformly
 
 
 def correlated(rows, mixing):
@@ -34,7 +36,7 @@ def test_searched_scales_beat_plain_ones_at_any_magnitude(name, size):
     layer = nn.Linear(128, 32)
     layer.weight.data.normal_(std=size)[0] = 0
     searched, plain = (
-        decibels(layer.weight, how(layer, name).weight) for how in (quantize, quantize_uniformly)
+        decibels(layer.weight, how(layer, name).weight) for how in (quantize, with_packed_weights)
     )
     assert searched > plain + 0.3
 
@@ -72,3 +74,11 @@ def test_a_few_rows_with_silent_channels_do_little_harm(rows):
         decibels(layer(unseen), quantize(layer, "int4", data)(unseen)) for data in ([seen], None)
     )
     assert calibrated > plain - 1
+
+
+@pytest.mark.parametrize("family", ["int8", "fp8", "int4", "nvfp4"])
+def test_the_codes_do_not_depend_on_torchao(family, monkeypatch):
+    model, data = mlp(64, 128).half(), [torch.randn(64, 64).half()]
+    with_it = quantize(model, family, data)
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    assert torch.equal(quantize(model, family, data)[0].weight, with_it[0].weight)

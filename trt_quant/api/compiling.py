@@ -53,11 +53,11 @@ def compile(
         from trt_quant.compiler.options import Options
         from trt_quant.compiler.pipeline import run_pipeline
         from trt_quant.detection import sources_of
-        from trt_quant.quantization.state import attachments_of
+        from trt_quant.quantization.state import with_state_of
 
         sources = sources_of(model)
         options = Options.for_model(model, target=target, require_native=require_native, **settings)
         examples = make_examples(model, inputs, kwarg_inputs, dynamic_shapes)
         artifact = run_pipeline(model, sources, examples, options)
         warn_of(artifact.report.left_out)
-        return CompiledModule(artifact.attach(attachments_of(model)), getattr(model, "config", None))
+        return CompiledModule(with_state_of(model, artifact), getattr(model, "config", None))

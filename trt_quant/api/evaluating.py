@@ -17,8 +17,9 @@ from trt_quant.common.context import isolated
 from trt_quant.common.gpu import require_gpu
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import Batch, each_batch, without_labels
-from trt_quant.data.calibration import Fit, batches_for
+from trt_quant.data.calibration import batches_for
 from trt_quant.data.running import blaming, float_type_of, run, score_of
+from trt_quant.data.text import BatchLimits
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import entry_point
@@ -63,7 +64,7 @@ def evaluate(
     reference, progress = unwrap(reference), Progress()
     with isolated(), borrowed(reference), progress.stage("evaluate"):
         measures = Measures(reference, is_causal=is_causal_model(reference))
-        batches = each_batch(batches_for(reference, data, tokenizer, _fit_of(signature)), "data")
+        batches = each_batch(batches_for(reference, data, tokenizer, _limits_of(signature)), "data")
         for index, given in enumerate(itertools.islice(batches, max_batches)):
             progress.detail(f"batch {index + 1}")
             batch = without_labels(given, reference)
@@ -99,9 +100,9 @@ def _check_arguments(model: Any, reference: Any, data: Any, metric: Any, max_bat
         raise TrtQuantError(f"`max_batches` is {max_batches!r:.40}", remedy="Pass a positive integer.")
 
 
-def _fit_of(signature: Signature | None) -> Fit:
+def _limits_of(signature: Signature | None) -> BatchLimits:
     """Return the usual sizes of a batch, brought within those that an engine takes."""
-    usual = Fit()
+    usual = BatchLimits()
     specs = [spec for spec in signature.inputs if isinstance(spec, TensorSpec)] if signature else []
     if signature is None or not specs or not specs[0].min_shape:
         return usual
@@ -111,7 +112,7 @@ def _fit_of(signature: Signature | None) -> Fit:
         return Range(max(taken.min, 1), size, size)
 
     ids = next((spec.dimensions[-1] for spec in specs if spec.name == "input_ids"), usual.length)
-    return Fit(
+    return BatchLimits(
         within(usual.rows, specs[0].dimensions[0]), within(usual.length, ids), tuple(signature.arguments)
     )
 

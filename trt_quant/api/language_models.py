@@ -16,7 +16,7 @@ from trt_quant.common.installed import require_packages
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.quantization.recipe import Recipe
-from trt_quant.quantization.state import attachments_of
+from trt_quant.quantization.state import with_state_of
 from trt_quant.signature.ranges import LARGEST_SIZE, Range
 from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_LENGTH
 from trt_quant.targets.toolchain import TargetSpec
@@ -84,7 +84,7 @@ def compile_causal_model(
     model = quantize_by(model, recipe, how.get("target"), compiler.tokenizer)
     with isolated(), collecting_rarely():
         artifact = compiler.compile(model, how)
-    return CompiledModule(artifact.attach(attachments_of(model)))
+    return CompiledModule(with_state_of(model, artifact))
 
 
 def _up_to(maximum: Any, name: str, opt: int) -> Range:

@@ -1,9 +1,8 @@
-"""`quantize`, the way from a float model to a quantized one."""
+"""`quantize` and `autoquant`, which turn a float model into a quantized one."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,24 +10,27 @@ from typing import Any
 from torch import Tensor, nn
 
 from trt_quant.checkpoints.sources import is_causal_model
-from trt_quant.checkpoints.writing import save_checkpoint
+from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
+from trt_quant.common.files import FilePath, check_writable
 from trt_quant.data.batches import Batch, each_batch, without_labels
-from trt_quant.data.calibration import Fit, batches_for, stand_in_batches
+from trt_quant.data.calibration import batches_for, stand_in_batches
 from trt_quant.data.running import float_type_of
+from trt_quant.data.text import BatchLimits
 from trt_quant.detection.borrowing import borrowed, unwrap
-from trt_quant.errors import TrtQuantWarning
-from trt_quant.quantization.autoquant import autoquant as smallest_within
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.quantization.autoquant import apply_choice_file, quantize_smallest
 from trt_quant.quantization.calibration import random_tokens
 from trt_quant.quantization.pipeline import quantize_model
 from trt_quant.quantization.recipe import AUTO, Recipe, check_tokenizer
+from trt_quant.quantization.search import Budget
 from trt_quant.quantization.weights import find_weights
 from trt_quant.signature.recording import record_calls
 from trt_quant.signature.shapes import Shapes
 from trt_quant.targets.toolchain import TargetSpec
 
 _MOST_BATCHES = 512
-# GPTQ needs several rows for each of a layer's inputs, and gains little from more.
+# GPTQ needs several tokens for each input channel, and gains little from more.
 _MOST_TOKENS, _TOKENS_FOR_EACH_INPUT = 8192, 4
 # A search runs the batches about a dozen times, and keeps the float model's outputs.
 _MOST_TOKENS_FOR_A_SEARCH = 4096
@@ -57,8 +59,8 @@ def quantize(
             that runs the pipeline around the model: each call that the model gets, such as each timestep's,
             is a batch. Weights are rounded better with data, and activations need it.
         target: As for `compile`. Only forms that have a kernel there are chosen.
-        metric: Gets a trial model and returns a score, where higher is better. The layers that cost most
-            of it then stay wider than the recipe says.
+        metric: Gets a trial model and returns a score, where higher is better. The layers that hurt it
+            most then keep more bits than the recipe says.
         min_score: The lowest score to accept.
         min_sqnr_db: For "auto": how close every output must stay to the float model's. The default is 30,
             or no limit if there is a `metric`.
@@ -89,33 +91,70 @@ def quantize_by(
         tokens = _MOST_TOKENS_FOR_A_SEARCH if recipe.has_budget else tokens
         with borrowed(model) as ready:
             if recipe.data is not None:
-                batches = _first_batches(ready, batches_for(ready, recipe.data, tokenizer, Fit()), tokens)
+                batches = _first_batches(
+                    ready, batches_for(ready, recipe.data, tokenizer, BatchLimits()), tokens
+                )
             elif recipe.format == AUTO:
                 batches = _first_batches(
                     ready, stand_in_batches(ready, tokenizer, shapes or Shapes()), tokens
                 )
             else:
                 batches = []
-            # Beside a language model's data, they keep four bits from fitting that one kind of text.
+            # Add random tokens so that 4-bit GPTQ does not overfit the calibration text.
             wants_more = (
                 recipe.format in ("int4", "nvfp4")
                 and not recipe.as_torchao
                 and (not batches or is_causal_model(ready))
             )
             extra = random_tokens(ready) if wants_more else []
-    return _with_saving(quantize_model(model, recipe, target, batches, extra))
+    return with_saving(quantize_model(model, recipe, target, batches, extra))
 
 
-@functools.wraps(smallest_within, assigned=("__doc__", "__annotations__"))
-def autoquant(*args: Any, **kwargs: Any) -> nn.Module:
-    return _with_saving(smallest_within(*args, **kwargs))
+def autoquant(
+    model: nn.Module,
+    batches: Iterable[Any] | None = None,
+    min_sqnr_db: float | None = None,
+    target: TargetSpec = None,
+    *,
+    metric: Callable[[nn.Module], float] | None = None,
+    min_score: float | None = None,
+    save_choice: FilePath | None = None,
+    choice: FilePath | None = None,
+) -> nn.Module:
+    """Return a copy of a float model, with each weight in the smallest format that the budget allows.
 
+    It optimises bytes, not measured latency. Activations stay in float.
 
-def _with_saving(quantized: nn.Module) -> nn.Module:
-    if hasattr(quantized, "save_pretrained"):
-        # The class's own method would write our buffers under names that nothing reads.
-        vars(quantized)["save_pretrained"] = functools.partial(save_checkpoint, quantized)
-    return quantized
+    Args:
+        batches: Real inputs, each a tuple of arguments or a dict of them.
+        min_sqnr_db: How close every output must stay to the float model's. The default is 30, or no limit
+            if there is a `metric`.
+        target: As for `compile`. Only formats that all targets have are used.
+        metric: Gets a trial model and returns a score, where higher is better.
+        min_score: The lowest score to accept.
+        save_choice: A JSON file to write each weight's format to.
+        choice: Such a file, to apply in place of a search.
+
+    Raises:
+        TrtQuantError: With the best figure reached, if no weight can be quantized within the budget.
+    """
+    with isolated():
+        weights = find_weights(model)
+        if save_choice is not None:
+            check_writable(save_choice)
+        if choice is None:
+            budget = Budget.read(min_sqnr_db, metric, min_score)
+            quantized = quantize_smallest(
+                model, weights, list(each_batch(batches)), budget, target, save_choice
+            )
+        elif any(argument is not None for argument in (batches, min_sqnr_db, metric, min_score)):
+            raise TrtQuantError(
+                "a saved `choice` is applied as it is, so batches and a budget would have no effect",
+                remedy="Leave them out, or pass `save_choice` to search and write the file.",
+            )
+        else:
+            quantized = apply_choice_file(model, weights, choice, target, save_choice)
+    return with_saving(quantized)
 
 
 def _first_batches(model: nn.Module, batches: Iterable[Any], most_tokens: int) -> list[Batch]:

@@ -30,7 +30,7 @@ def is_diffusers_config(config: Settings) -> bool:
 
 
 class DiffusersNames(Names):
-    def _spelling(self, key: str) -> str:
+    def _model_key(self, key: str) -> str:
         prefix, _, part = key.rpartition(".")
         parent, _, name = prefix.rpartition(".")
         return (

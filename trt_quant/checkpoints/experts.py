@@ -48,9 +48,9 @@ def read_experts(model: nn.Module, shards: Shards, names: Names, method: Method)
         first = ("gate_proj", "up_proj") if experts.has_gate else ("up_proj",)
         for parameter, parts in zip(projections_of(experts), (first, ("down_proj",)), strict=True):
             members = _members(layer, parameter, parts, matrices)
-            recipes = [method.read(member).get("weight") for member in members]
-            if any(recipes):
-                yield _stacked(layer, parameter, members, recipes, len(parts))
+            quantizations = [method.read(member).get("weight") for member in members]
+            if any(quantizations):
+                yield _stacked(layer, parameter, members, quantizations, len(parts))
 
 
 def _members(
@@ -77,12 +77,14 @@ def _members(
 
 
 def _stacked(
-    layer: QuantizedLayer, parameter: str, members: list[QuantizedLayer], recipes: list[Any], parts: int
+    layer: QuantizedLayer, parameter: str, members: list[QuantizedLayer], quantizations: list[Any], parts: int
 ) -> Stack:
-    for index, (member, recipe) in enumerate(zip(members, recipes, strict=True)):
-        _check_member(member, recipe, recipes[index - index % parts])
-    stacked = stack_rows([recipe.weight for recipe in recipes], layer.module.get_parameter(parameter).shape)
-    quantizers = [recipe.input for recipe in recipes[::parts]]
+    for index, (member, quantization) in enumerate(zip(members, quantizations, strict=True)):
+        _check_member(member, quantization, quantizations[index - index % parts])
+    stacked = stack_rows(
+        [quantization.weight for quantization in quantizations], layer.module.get_parameter(parameter).shape
+    )
+    quantizers = [quantization.input for quantization in quantizations[::parts]]
     has_inputs = any(quantizers)
     if stacked is None or (has_inputs and not (all(quantizers) and ExpertInputs.can_join(quantizers))):
         raise layer.error(parameter, "is made of experts whose formats differ", _ALIKE)
@@ -90,14 +92,16 @@ def _stacked(
     return Stack(layer, parameter, weights, ExpertInputs(quantizers) if has_inputs else None)
 
 
-def _check_member(member: QuantizedLayer, recipe: LayerQuantization | None, gate: LayerQuantization) -> None:
-    if recipe is None:
+def _check_member(
+    member: QuantizedLayer, quantization: LayerQuantization | None, gate: LayerQuantization
+) -> None:
+    if quantization is None:
         raise member.error("weight", "is in float or missing, but other experts are quantized", _ALIKE)
-    if recipe.output is not None:
+    if quantization.output is not None:
         raise member.error(
             "weight", "has a quantized result", "Quantize only the experts' weights and inputs."
         )
-    if not round_alike(recipe.input, gate.input):
+    if not round_alike(quantization.input, gate.input):
         cause = "quantizes its input otherwise than the expert's gate, though one matmul computes both"
         raise member.error("weight", cause, "Calibrate the two together, or quantize only their weights.")
     # GPTQ tools save a bias of zeros for layers that have none.

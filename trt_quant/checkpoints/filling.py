@@ -33,32 +33,32 @@ class Filler:
     """Collects values by their names in the model. `finish` then installs them."""
 
     def __init__(self, model: Any, shards: Shards, names: Names) -> None:
-        self.recipes: dict[str, LayerQuantization] = {}
+        self.quantized: dict[str, LayerQuantization] = {}
         self._plain: dict[str, Tensor] = {}
         self._keys: dict[str, str] = {}
         self._expert_inputs: dict[str, ExpertInputs] = {}
         self._model, self._shards, self._names = model, shards, names
 
-    def add_quantized(self, layer: QuantizedLayer, parameter: str, recipe: LayerQuantization) -> None:
+    def add_quantized(self, layer: QuantizedLayer, parameter: str, quantization: LayerQuantization) -> None:
         name, key = f"{layer.name}.{parameter}".lstrip("."), f"{layer.stored_name}.{parameter}"
         if parameter not in layer.module._parameters:
             raise self._shards.error(
                 key, f"is stored, but {type(layer.module).__name__} has no such parameter"
             )
-        weight, shape = recipe.weight, recipe.weight.shape
+        weight, shape = quantization.weight, quantization.weight.shape
         if isinstance(weight, TransposedExpertWeights):
             shape = (shape[0], shape[2], shape[1])
         weight.dtype = self._claim(name, key, shape).dtype
-        if recipe.input and is_experts(layer.module):
-            self._expert_inputs[name], recipe = (
-                ExpertInputs([recipe.input] * shape[0]),
+        if quantization.input and is_experts(layer.module):
+            self._expert_inputs[name], quantization = (
+                ExpertInputs([quantization.input] * shape[0]),
                 LayerQuantization(weight),
             )
-        if parameter != "weight" and (recipe.input or recipe.output):
+        if parameter != "weight" and (quantization.input or quantization.output):
             raise self._shards.error(
                 key, "has quantized activations, but is no layer's own weight", _REARRANGED
             )
-        self.recipes[name] = recipe
+        self.quantized[name] = quantization
 
     def add_experts(self, stack: Stack) -> None:
         self.add_quantized(stack.layer, stack.parameter, LayerQuantization(stack.weights))
@@ -94,8 +94,8 @@ class Filler:
         self._tie()
         for name, tensor in self._plain.items():
             set_tensor(self._model, name, tensor)
-        for name, recipe in self.recipes.items():
-            self._attach(name, recipe)
+        for name, quantization in self.quantized.items():
+            self._attach(name, quantization)
         for name, inputs in self._expert_inputs.items():
             path, _, parameter = name.rpartition(".")
             self._model.get_submodule(path).add_module(parameter + INPUTS_SUFFIX, inputs)
@@ -140,31 +140,31 @@ class Filler:
 
     def _share(self, first: str, name: str) -> bool:
         if first in self._plain:
-            if name in self.recipes or not torch.equal(
+            if name in self.quantized or not torch.equal(
                 self._plain.get(name, self._plain[first]), self._plain[first]
             ):
                 return False
             self._plain[name] = self._plain[first]
             return True
-        shared = self.recipes[first]
-        own = self.recipes.get(name, shared)
+        shared = self.quantized[first]
+        own = self.quantized.get(name, shared)
         if name in self._plain or not _are_equal(own.weight, shared.weight):
             return False
-        self.recipes[name] = LayerQuantization(shared.weight, own.input, own.output)
+        self.quantized[name] = LayerQuantization(shared.weight, own.input, own.output)
         return True
 
-    def _attach(self, name: str, recipe: LayerQuantization) -> None:
+    def _attach(self, name: str, quantization: LayerQuantization) -> None:
         path, _, parameter = name.rpartition(".")
         module = self._model.get_submodule(path)
-        attach_weight(module, recipe.weight, parameter)
-        input = recipe.input
+        attach_weight(module, quantization.weight, parameter)
+        input = quantization.input
         if isinstance(module, nn.Embedding) and input is not None:
             if input.order is not None or input.pre_scale is not None:
                 cause = "is an embedding, but its columns are reordered or rescaled for a linear layer"
                 raise self._shards.error(name, cause, "Untie the embeddings before quantizing.")
             input = None
-        if input is not None or recipe.output is not None:
-            attach_input_quantizer(module, input or InputQuantizer(), recipe.output)
+        if input is not None or quantization.output is not None:
+            attach_input_quantizer(module, input or InputQuantizer(), quantization.output)
 
 
 def rearranged(shards: Shards, key: str) -> TrtQuantError:

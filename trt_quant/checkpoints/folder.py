@@ -12,13 +12,15 @@ from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 
 CONFIG, MODULES, ADAPTER_CONFIG = "config.json", "modules.json", "adapter_config.json"
+# It is a safetensors file, but vLLM would load any file with that suffix as weights.
+STATE_FILE = "trt_quant.state"
 DOWNLOAD_AGAIN = "Download or export the checkpoint again."
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SUBFOLDER = re.compile(r"\w[\w.-]*")
 _PIPELINE, _DENOISERS = "model_index.json", ("transformer", "unet")
 _TOKENIZER_FILES = ["merges.txt", "vocab.txt", "*.model", "*.spm", "*.tiktoken", "chat_template.jinja"]
-_WANTED = ["*.json", "*.safetensors", *_TOKENIZER_FILES]
+_WANTED = ["*.json", "*.safetensors", STATE_FILE, *_TOKENIZER_FILES]
 # Other copies of the same weights.
 _UNWANTED = ["*/*", "consolidated*"]
 _VARIANTS = ["*.fp16*", "*.bf16*", "*.non_ema*"]

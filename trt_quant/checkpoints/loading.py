@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from trt_quant.checkpoints import diffusion, skeleton
-from trt_quant.checkpoints.channel_factors import read_factors
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
 from trt_quant.checkpoints.filling import Filler, account_for_leftovers, some_of
@@ -20,9 +20,13 @@ from trt_quant.checkpoints.methods import Method, choose_method
 from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names, TransformersNames
 from trt_quant.checkpoints.shards import Shards
+from trt_quant.checkpoints.state_file import read_state
+from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
 from trt_quant.common.installed import require_packages
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.formats.smoothing import attach_smoothing_scales
+from trt_quant.formats.state import QuantizationState
 
 
 def from_pretrained(
@@ -45,15 +49,24 @@ def from_pretrained(
     """
     if dtype is not None and dtype not in skeleton.DTYPES.values():
         raise TrtQuantError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
-    require_packages("transformers", "safetensors")
+    require_packages("transformers")
     config = Settings.read(resolve_folder(folder_or_hub_id, revision, subfolder), CONFIG)
     load = _from_diffusers if diffusion.is_diffusers_config(config) else _from_transformers
     with isolated(fork_rng=False):
         model, notes = load(config, dtype)
-    read_factors(model, config.file.parent)
+        _attach_smoothing_scales(model, config.file.parent)
     for note in notes:
         warnings.warn(f"{os.fspath(folder_or_hub_id)}: {note}", TrtQuantWarning, stacklevel=2)
-    return model.eval()
+    return with_saving(model.eval()) if QuantizationState.of(model).weights else model.eval()
+
+
+def _attach_smoothing_scales(model: nn.Module, folder: Path) -> None:
+    state, modules = read_state(folder), dict(model.named_modules(remove_duplicate=False))
+    for path in state.input_scales | state.output_scales:
+        if path not in modules:
+            cause = f"it has smoothing scales for {path!r}, which is no module of {type(model).__name__}"
+            raise TrtQuantError(cause, where=str(folder), remedy="Save the model to an empty folder.")
+        attach_smoothing_scales(modules[path], state.input_scales.get(path), state.output_scales.get(path))
 
 
 def _from_transformers(config: Settings, dtype: torch.dtype | None) -> tuple[nn.Module, list[str]]:
@@ -95,15 +108,15 @@ def _read(model: Any, config: Settings, shards: Shards, names: Names) -> tuple[F
     for stack in read_experts(model, shards, names, method):
         filler.add_experts(stack)
     for layer in _layers(model, shards, names):
-        for parameter, recipe in method.read(layer).items():
-            filler.add_quantized(layer, parameter, recipe)
+        for parameter, quantization in method.read(layer).items():
+            filler.add_quantized(layer, parameter, quantization)
     filler.add_plain_tensors()
     notes = account_for_leftovers(model, shards, names, method.quantizes_kv_cache)
     if method.missing_input_scales:
         notes.append(
             f"the checkpoint lacks {some_of(method.missing_input_scales)}, so those inputs stay in float"
         )
-    if type(method) is not Method and not filler.recipes and not method.quantizes_kv_cache:
+    if type(method) is not Method and not filler.quantized and not method.quantizes_kv_cache:
         notes.append("the config says that the model is quantized, but every stored weight is in float")
     return filler, notes
 

@@ -16,7 +16,6 @@ from trt_quant.checkpoints.config import Settings, parse_object
 from trt_quant.checkpoints.filling import some_of
 from trt_quant.checkpoints.folder import ADAPTER_CONFIG, download, is_hub_name
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
-from trt_quant.common.installed import require_packages
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 
 _FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
@@ -49,7 +48,6 @@ def read_adapter(
     source: str | os.PathLike[str], layers: Collection[str], scale: float
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """Return ``down`` and the scaled ``up`` for each of these layers that the adapter changes."""
-    require_packages("safetensors")
     file = _find_file(source)
     with Shards(file.parent, file) as shards:
         parts, skipped = _group_by_layer(shards, layers)
@@ -88,16 +86,14 @@ def _find_file(source: str | os.PathLike[str]) -> Path:
 def _group_by_layer(shards: Shards, layers: Collection[str]) -> tuple[dict[str, dict[str, str]], list[str]]:
     """Return each layer's keys by their roles, and the keys that are for a pipeline's text encoders."""
     # Kohya's scripts write each dot as an underscore, and older diffusers put adapters in the processors.
-    spellings = {path.replace(".", "_"): path for path in layers} | {path: path for path in layers}
-    spellings |= {
-        re.sub(r"(to_\w+)(\.0)?$", r"processor.\1", path): path for path in layers if ".to_" in path
-    }
+    aliases = {path.replace(".", "_"): path for path in layers} | {path: path for path in layers}
+    aliases |= {re.sub(r"(to_\w+)(\.0)?$", r"processor.\1", path): path for path in layers if ".to_" in path}
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     skipped = []
     for key in shards.entries:
         match = _KEY.fullmatch(key)
         names = (match["layer"].removeprefix(prefix) for prefix in _PREFIXES) if match else ()
-        path = next((spellings[name] for name in names if name in spellings), None)
+        path = next((aliases[name] for name in names if name in aliases), None)
         if path is None and _TEXT_ENCODER.match(key):
             skipped.append(key)
         elif match is None:

@@ -21,7 +21,7 @@ class Names:
 
     def tensor(self, key: str) -> str | None:
         """Return the name of the parameter or buffer that a key fills, alone or together with other keys."""
-        return name if (name := self._spelling(key)) in self._tensors else None
+        return name if (name := self._model_key(key)) in self._tensors else None
 
     def is_converted(self, key: str) -> bool:
         """Whether the model's library merges, splits or reorders this tensor as it loads."""
@@ -33,13 +33,13 @@ class Names:
 
     def module(self, key: str) -> str | None:
         """Return the path of the module that a key belongs to, whatever the key's last part is."""
-        return path if (path := self._spelling(key).rpartition(".")[0]) in self._modules else None
+        return path if (path := self._model_key(key).rpartition(".")[0]) in self._modules else None
 
     def may_be_unused(self, key: str) -> bool:
         """Whether this is something that older versions saved, or a part that the model is known to skip."""
         return key in self._unsaved
 
-    def _spelling(self, key: str) -> str:
+    def _model_key(self, key: str) -> str:
         return key
 
 
@@ -88,9 +88,9 @@ class TransformersNames(Names):
     def may_be_unused(self, key: str) -> bool:
         patterns = [*(self._model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$"]
         patterns += [r"\.position_ids$", r"\.masked_bias$"]
-        spellings = key, self._renamed(key, [])[0]
+        variants = key, self._renamed(key, [])[0]
         is_computed = f"{self.module(key)}.{key.rpartition('.')[2]}" in self._unsaved
-        return is_computed or any(re.search(pattern, name) for pattern in patterns for name in spellings)
+        return is_computed or any(re.search(pattern, name) for pattern in patterns for name in variants)
 
     def _lookup(self, key: str) -> tuple[str | None, str | None]:
         name, pattern = self._renamed(key, self._converters)

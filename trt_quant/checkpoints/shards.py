@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from trt_quant.checkpoints.config import Settings, parse_object, unreadable
+from trt_quant.checkpoints.config import Settings, unreadable
 from trt_quant.checkpoints.folder import DOWNLOAD_AGAIN, file_in, refuse_gguf
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
-_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,10 @@ class Shards(contextlib.ExitStack):
         self.unused = dict.fromkeys(self.entries)
 
     def take(self, key: str) -> Tensor:
-        from safetensors import SafetensorError, safe_open
-
         path = self.entries[key].file
         self.discard(key)
         try:
-            if path not in self._handles:
-                self._handles[path] = self.enter_context(safe_open(path, "pt"))
-            # The copy keeps the model whole if the file, which is only mapped, is overwritten later.
+            # The file is memory-mapped, and may be overwritten later.
             return self._handles[path].get_tensor(key).clone()
         except (SafetensorError, OSError) as error:
             raise self.error(key, f"can't be read ({first_line(error)})") from None
@@ -70,24 +65,27 @@ class Shards(contextlib.ExitStack):
         return TrtQuantError(f"{key} {cause}", where=str(file), remedy=remedy)
 
     def _add(self, path: Path) -> None:
-        header, available = _read_header(path)
-        self.metadata[path] = header.get("__metadata__", dict, {})
-        cut_off = {}
-        for key in header.values:
-            if key == "__metadata__":
-                continue
-            described = header.child(key)
+        handle = self._handles[path] = self.enter_context(_open(path))
+        self.metadata[path] = handle.metadata() or {}
+        for key in handle.offset_keys():
             if key in self.entries:
                 raise self.error(key, f"appears twice: here and in {path.name}", "Remove the stale file.")
-            offsets, shape = described.get("data_offsets", list), described.get("shape", list)
-            if len(offsets) != 2 or not all(type(number) is int for number in offsets + shape):
-                raise header.error(key, "has an invalid entry in the header", DOWNLOAD_AGAIN)
-            self.entries[key] = Entry(path, described.get("dtype", str), tuple(shape))
-            if offsets[1] > available:
-                cut_off[offsets[1]] = key
-        if cut_off:
-            cause = f"is cut off: the file is truncated, by {max(cut_off) - available} bytes"
-            raise self.error(cut_off[min(cut_off)], cause)
+            stored = handle.get_slice(key)
+            self.entries[key] = Entry(path, stored.get_dtype(), tuple(stored.get_shape()))
+
+
+def _open(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            if file.read(8) == b"version ":
+                cause = "this is a Git LFS pointer, not the weights"
+                raise TrtQuantError(cause, where=str(path), remedy="Run: git lfs pull")
+        return safe_open(path, "pt")
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except SafetensorError as error:
+        cause = f"the file is truncated, damaged, or not safetensors ({first_line(error)})"
+        raise TrtQuantError(cause, where=str(path), remedy=DOWNLOAD_AGAIN) from None
 
 
 def _find_files(folder: Path, stem: str) -> tuple[list[Path], Settings | None]:
@@ -99,7 +97,7 @@ def _find_files(folder: Path, stem: str) -> tuple[list[Path], Settings | None]:
             raise index.error("weight_map", "is missing")
         names = sorted({places.get(key, str) for key in places.values})
         return list(dict.fromkeys(file_in(folder, name, named_by=index.file) for name in names)), places
-    # GPTQ tools choose their own file names. macOS adds hidden companions to archives.
+    # GPTQ tools choose their own file names. Hidden ones are macOS's AppleDouble files.
     if names := sorted(path.name for path in folder.glob("[!.]*.safetensors")):
         return [file_in(folder, name) for name in names], None
     refuse_gguf(folder)
@@ -108,23 +106,3 @@ def _find_files(folder: Path, stem: str) -> tuple[list[Path], Settings | None]:
         cause = "this is a pickle, which can run code and is never loaded, and there is no safetensors file"
         raise TrtQuantError(cause, where=str(pickles[0]), remedy=remedy)
     raise TrtQuantError("there is no safetensors file", where=str(folder), remedy=remedy)
-
-
-def _read_header(path: Path) -> tuple[Settings, int]:
-    """Return a file's header, and the number of bytes after it."""
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = file.read(_LENGTH_BYTES)
-            length, remedy = int.from_bytes(start, "little"), DOWNLOAD_AGAIN
-            if start == b"version ":
-                cause, remedy = "this is a Git LFS pointer, not the weights", "Run: git lfs pull"
-            elif length > MAX_HEADER_BYTES:
-                cause = f"this is no safetensors file, or its header is over {MAX_HEADER_BYTES:,} bytes"
-            elif size < _LENGTH_BYTES + length:
-                cause = "the file is truncated, inside its header"
-            else:
-                return Settings(path, parse_object(file.read(length), path)), size - _LENGTH_BYTES - length
-    except OSError as error:
-        raise unreadable(path, error) from None
-    raise TrtQuantError(cause, where=str(path), remedy=remedy)

@@ -162,6 +162,11 @@ def as_linear(module: nn.Module) -> None:
         linear.weight = nn.Parameter(linear.weight.T)
 
 
+def was_conv1d(module: nn.Module) -> bool:
+    """Whether `as_linear` converted it, so that its weight is transposed against transformers' own."""
+    return isinstance(module, nn.Linear) and hasattr(module, "nf")
+
+
 def _model_class(config: Settings, config_class: type, headless: bool) -> Any:
     import transformers
 

@@ -3,29 +3,45 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from trt_quant.checkpoints import channel_factors, diffusion, preprocessors
-from trt_quant.checkpoints.folder import CONFIG
+from trt_quant.checkpoints import diffusion, preprocessors
+from trt_quant.checkpoints.folder import CONFIG, STATE_FILE
 from trt_quant.checkpoints.methods import compressed_writing, own_layout
 from trt_quant.checkpoints.preprocessors import find_tokenizer
+from trt_quant.checkpoints.skeleton import was_conv1d
+from trt_quant.checkpoints.state_file import LEGACY_FILES, write_state
 from trt_quant.common.files import FilePath, as_path
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
+from trt_quant.detection.experts.packed import ExpertInputs, ExpertWeights
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight
+from trt_quant.formats.state import QuantizationState, for_safetensors
 
 # An earlier checkpoint's files, which would be read in place of ours. Any other file is the user's.
-_SIDE_FILES = (own_layout.TABLES, channel_factors.FILE, "hf_quant_config.json")
+_SIDE_FILES = (STATE_FILE, *LEGACY_FILES, "hf_quant_config.json")
 _WEIGHT_SUFFIX = r"((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
+
+
+def with_saving(model: nn.Module) -> nn.Module:
+    """Override ``save_pretrained``, whose own code would write packed weights under keys that nothing reads.
+
+    The override is on the instance, since the model must keep its class.
+    """
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained = functools.partial(save_checkpoint, model)  # type: ignore[assignment]
+    return model
 
 
 def save_checkpoint(
@@ -44,22 +60,27 @@ def save_checkpoint(
             where=type(model).__name__,
             remedy="Compile it and save the engine, or save the module with torch.save.",
         )
-    require_packages("safetensors", "huggingface_hub")
+    require_packages("huggingface_hub")
+    _check_can_store(model)
     folder, source = as_path(save_directory), preprocessors.source_folder(model)
     if source is not None and folder.exists() and folder.samefile(source):
         raise TrtQuantError(
-            "this would replace the float checkpoint", where=str(folder), remedy="Give another folder."
+            "this would replace the checkpoint that the model came from",
+            where=str(folder),
+            remedy="Give another folder.",
         )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # An earlier checkpoint stays whole until all the new files are written.
         with quiet(), tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
-            if is_diffusers:
-                _write_diffusers(model, Path(partial), max_shard_size)
-            else:
-                _write(model, Path(partial), source, max_shard_size)
-            channel_factors.write_factors(model, Path(partial))
-            weights = re.compile((diffusion.WEIGHTS if is_diffusers else "model") + _WEIGHT_SUFFIX)
+            stem = diffusion.WEIGHTS if is_diffusers else "model"
+            settings = _write_weights(model, Path(partial), stem, max_shard_size)
+            config = model.to_json_string() if is_diffusers else _config_of(model)
+            written = {**json.loads(config), "quantization_config": settings}
+            Path(partial, CONFIG).write_text(json.dumps(written, indent=2) + "\n")
+            if not is_diffusers:
+                _write_companions(model, Path(partial), source)
+            weights = re.compile(stem + _WEIGHT_SUFFIX)
             for old in list(folder.iterdir()):
                 is_ours = old.name in _SIDE_FILES or weights.fullmatch(old.name)
                 if is_ours and not Path(partial, old.name).exists():
@@ -73,15 +94,74 @@ def save_checkpoint(
         ) from error
 
 
-def _write(model: Any, folder: Path, source: Path | None, max_shard_size: int | str) -> None:
-    settings, tensors, tables = compressed_writing.layout_of(model) or own_layout.layout_of(model)
-    _write_tensors(_plain(model) | tensors, folder, "model", max_shard_size)
-    if tables:
-        (folder / own_layout.TABLES).write_text(json.dumps(tables))
+def _check_can_store(model: nn.Module) -> None:
+    """Refuse what other libraries' checkpoints can have, and neither of our layouts can."""
+    for path, module in model.named_modules():
+        if isinstance(module, ExpertInputs) or (
+            isinstance(module, ExpertWeights) and module.factor is not None
+        ):
+            feature = "scales or input quantizers for each expert"
+        elif "output_quantizer" in module._modules:
+            feature = "a quantizer on a layer's output"
+        elif was_conv1d(module) and "weight" in module._parameters:
+            feature = "a float Conv1D with a transposed weight"
+        else:
+            continue
+        remedy = "Keep the checkpoint that it came from, or save the module with torch.save."
+        raise TrtQuantError(f"save_pretrained can't store {feature}", where=path, remedy=remedy)
+
+
+def _write_weights(model: Any, folder: Path, stem: str, max_shard_size: int | str) -> dict[str, Any]:
+    """Write the shards and the state file, and return the ``quantization_config``."""
+    from huggingface_hub import save_torch_state_dict
+
+    whole = QuantizationState.of(model)
+    # The loader ties these again.
+    tied = {
+        name for name, source in _ties_of(model) if whole.weights.get(name, name) is whole.weights.get(source)
+    }
+    tied -= {f"{path}.weight" for path in whole.inputs}
+    state = whole.replace(weights={name: one for name, one in whole.weights.items() if name not in tied})
+    beside = QuantizationState(input_scales=state.input_scales, output_scales=state.output_scales)
+    if stem == "model" and compressed_writing.can_express(model, whole):
+        settings, tensors = compressed_writing.layout_of(model, state)
+        for name, table in compressed_writing.tables_of(model, state).items():
+            beside.table_scales[name.rpartition(".")[0]] = table.format.element, table.scale
+    else:
+        settings, tensors = own_layout.layout_of(state)
+    save_torch_state_dict(
+        for_safetensors(_float_tensors(model) | tensors),
+        folder,
+        filename_pattern=stem + "{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+        metadata={"format": "pt"},
+    )
+    write_state(beside, folder)
+    return settings
+
+
+def _float_tensors(model: Any) -> dict[str, Tensor]:
+    """Return the float parameters and buffers. Tied ones are stored under their source's name only."""
+    modules = model.named_modules(remove_duplicate=False)
+    ours = {path for path, module in modules if isinstance(module, PackedWeight | InputQuantizer)}
+    state = model.state_dict(keep_vars=True)
+    tied = {name for name, source in _ties_of(model) if state.get(source) is state.get(name)}
+    return {key: one for key, one in state.items() if key not in tied and key.rpartition(".")[0] not in ours}
+
+
+def _ties_of(model: nn.Module) -> Iterable[tuple[str, str]]:
+    """Return each tied weight's name and its source's. diffusers ties none."""
+    return getattr(model, "all_tied_weights_keys", {}).items()
+
+
+def _config_of(model: Any) -> str:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    written = {**json.loads(config.to_json_string()), "quantization_config": settings}
-    (folder / CONFIG).write_text(json.dumps(written, indent=2) + "\n")
+    return config.to_json_string()
+
+
+def _write_companions(model: Any, folder: Path, source: Path | None) -> None:
+    """Write the generation config, and copy the sentence head, the tokenizer and the processor."""
     if model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
     if source is not None and hasattr(model, "sentence_head"):
@@ -94,39 +174,3 @@ def _write(model: Any, folder: Path, source: Path | None, max_shard_size: int | 
         source / name for name in preprocessors.PROCESSOR_FILES if source and (source / name).exists()
     ):
         shutil.copyfile(file, folder / file.name)
-
-
-def _write_diffusers(model: Any, folder: Path, max_shard_size: int | str) -> None:
-    settings, tensors, _ = own_layout.layout_of(model)
-    _write_tensors(_plain(model) | tensors, folder, diffusion.WEIGHTS, max_shard_size)
-    written = {**json.loads(model.to_json_string()), "quantization_config": settings}
-    (folder / CONFIG).write_text(json.dumps(written, indent=2) + "\n")
-
-
-def _write_tensors(tensors: dict[str, Tensor], folder: Path, stem: str, max_shard_size: int | str) -> None:
-    from huggingface_hub import save_torch_state_dict
-
-    on_cpu = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    pattern = stem + "{suffix}.safetensors"
-    save_torch_state_dict(
-        on_cpu, folder, filename_pattern=pattern, max_shard_size=max_shard_size, metadata={"format": "pt"}
-    )
-
-
-def _plain(model: Any) -> dict[str, Tensor]:
-    """Return the float parameters and buffers. Of those that are tied, the source's name is kept."""
-    modules = model.named_modules(remove_duplicate=False)
-    ours = {path for path, module in modules if isinstance(module, PackedWeight | InputQuantizer)}
-    state = {
-        key: one
-        for key, one in model.state_dict(keep_vars=True).items()
-        if key.rpartition(".")[0] not in ours
-    }
-    tied = {key for key, source in own_layout.ties_of(model).items() if state.get(source) is state.get(key)}
-    seen: set[int] = set()
-    plain = {}
-    for key, tensor in state.items():
-        if key not in tied:
-            plain[key] = tensor.clone() if id(tensor) in seen else tensor
-            seen.add(id(tensor))
-    return plain

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -31,11 +32,6 @@ def random_tensor(name: str, spec: TensorSpec | Input, vocabulary: int, generato
 
 
 def read_tensors(file: str, wanted: str) -> dict[str, Tensor]:
-    from trt_quant.common.installed import require_packages
-
-    require_packages("safetensors")
-    import safetensors.torch
-
     try:
         return safetensors.torch.load_file(file)
     except (OSError, safetensors.SafetensorError) as error:

@@ -98,7 +98,7 @@ def _texts_of_json(text: str, is_whole: bool) -> Iterator[str]:
 def text_of(record: Any) -> str:
     """Return the text of a string, a chat, or an object with one of the usual fields or only one string."""
     if isinstance(record, str):
-        # JSON can spell half of a character, which no tokenizer takes.
+        # JSON can hold lone surrogates, which no tokenizer takes.
         return record.encode(errors="replace").decode()
     if _is_chat(record):
         return "\n".join(text_of(message["content"] or "") for message in record)
@@ -148,7 +148,7 @@ class Folder:
 
 
 def open_data(path: FilePath) -> tuple[str, ...] | TensorFile | Folder:
-    """Return a file's texts, or else what stands for the data until there is a model to prepare it for."""
+    """Return a file's texts, or a handle to data that only the model's processor can prepare."""
     path = as_path(path)
     suffix = path.suffix.lower()
     if os.path.isdir(path):
@@ -165,7 +165,7 @@ def open_data(path: FilePath) -> tuple[str, ...] | TensorFile | Folder:
 def _files_in(folder: Path) -> tuple[Path, ...]:
     files: list[Path] = []
     for parent, folders, names in os.walk(folder):
-        # macOS leaves a hidden companion beside each file, and in its archives a folder of them.
+        # Skip macOS's AppleDouble files.
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         files += (Path(parent, name) for name in names if not name.startswith("."))
     return tuple(sorted(files))

@@ -15,11 +15,8 @@ from trt_quant.checkpoints.preprocessors import load_processor
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 
-_SHORTEST_SECONDS = 0.1
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.1, 30
 _REMOVE = "Remove it, or save it again."
-
-
-_LONGEST_SECONDS = 30
 
 
 def read_image(file: Path, mode: str) -> Any:
@@ -29,7 +26,7 @@ def read_image(file: Path, mode: str) -> Any:
 
     try:
         with Image.open(file) as opened:
-            # Cameras store the pixels as the sensor lay, with a note of which way is up.
+            # Apply the EXIF orientation.
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I"):
                 # Converting would clip 16 bits to 8, and not scale them.

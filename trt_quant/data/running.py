@@ -1,4 +1,4 @@
-"""Runs a model on a batch without changing it, and at a usable speed in 16 bits on a CPU."""
+"""Runs a model on a batch without changing it. On a CPU, 16-bit matmuls are computed in FP32."""
 
 from __future__ import annotations
 
@@ -53,10 +53,6 @@ class FloatProducts(TorchFunctionMode):
         return func(*args, **kwargs).to(dtype)
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-
-
 def float_type_of(model: nn.Module) -> torch.dtype | None:
     """Return the type that the model computes in: that of its first weight, packed or not."""
     for module in model.modules():
@@ -86,7 +82,9 @@ def blaming(index: int, what: str = "the model") -> Iterator[None]:
 
 def run(model: nn.Module, batch: Batch) -> Any:
     """Call the model in eval mode, on a copy of the batch on its own device."""
-    args, kwargs = batch.to(device_of(model))
+    # A model that is split across devices takes its inputs where its first weight is.
+    first = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
+    args, kwargs = batch.to(first.device)
     with borrowed(model) as ready, torch.random.fork_rng(devices=[]), FloatProducts():
         return ready(*args, **kwargs)
 

@@ -16,7 +16,7 @@ from trt_quant.formats.ops import FAKE_QUANTIZE
 
 @dataclass(frozen=True)
 class RuntimeScale:
-    """How a library finds an activation's scale from the data.
+    """How a library computes a dynamic quantizer's scale.
 
     Attributes:
         divisor: Of the largest magnitude, for symmetric formats. The default is the largest code.

@@ -12,9 +12,6 @@ from trt_quant.formats.weight import PackedWeight
 
 PACKED_SUFFIX = "_packed"
 
-CHANNEL_FACTORS = "_trt_quant_channel_factors"
-"""A layer's attribute, if `quantize` rescaled it: its inputs' and its outputs' factors, as arrays or None."""
-
 
 def attach_weight(module: nn.Module, weight: PackedWeight, name: str = "weight") -> None:
     """Replace a parameter. ``module.weight`` then dequantizes ``module.weight_packed`` on each use."""

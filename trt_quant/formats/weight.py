@@ -27,12 +27,14 @@ class PackedWeight(ExactBuffers):
         scale: One for each block, with the weight's rank. May be zero or negative.
         global_scale: An FP32 scalar, for NVFP4.
         offset: FP32, in the shape of `scale`, for asymmetric formats.
+        source_checksums: If `quantize` made it, checksums of the float weight, by which `verify` knows that.
     """
 
     payload: Tensor
     scale: Tensor
     global_scale: Tensor | None
     offset: Tensor | None
+    source_checksums: list[int] | None = None
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ class Measures:
         return Quality(decibels(noise), predictions=self._predictions, samples=self._samples, **means)
 
     def _mask(self, inputs: Mapping[str, Any], output: str) -> Tensor | None:
-        """Return which of an output's tokens are real. Padding says nothing about a model."""
+        """Return the mask of an output's tokens that are not padding."""
         config = getattr(self._reference, "config", None)
         ids, padding = inputs.get("decoder_input_ids"), getattr(config, "pad_token_id", None)
         labels = inputs.get("labels") if getattr(config, "is_encoder_decoder", False) else None

@@ -56,7 +56,7 @@ def no_output(model: nn.Module) -> TrtQuantError:
 
 
 class Baseline:
-    """A float model's outputs on some batches, kept on the CPU to hold trial models against."""
+    """A float model's outputs on some batches, kept on the CPU as the reference for trial models."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Batch]) -> None:
         self.batches = batches

@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks, and records their calls so that each can be run again on its own."""
+"""Finds a model's repeated blocks, and records their calls for block-by-block calibration."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ _FINGERPRINT_TOLERANCE = 0.05
 
 
 def find_blocks(model: nn.Module) -> list[str]:
-    """Return the paths of the outermost modules with children that stand in a list or a sequence.
+    """Return the paths of the outermost non-leaf modules in a ``ModuleList`` or ``Sequential``.
 
-    One that is a large share of the model, such as a stage of a U-Net, gives way to the blocks in it.
+    One that is a large share of the model, such as a stage of a U-Net, is split into its own blocks.
     """
 
     def size(module: nn.Module) -> int:
@@ -46,7 +46,7 @@ def find_blocks(model: nn.Module) -> list[str]:
 
 @dataclass(eq=False)
 class _Value:
-    """A tensor that a block reads: saved, or else the output of an earlier call that is run again first."""
+    """A block's input: a saved tensor, or an earlier block's output, which its replay fills in."""
 
     tensor: Tensor | None
     block: str | None = None
@@ -62,13 +62,13 @@ class _Call:
 
 
 class ReplayError(Exception):
-    """A block computes something else on its own than it did within the model."""
+    """A block's output on its recorded inputs differs from its output within the model."""
 
 
-class Recording:
+class BlockCalls:
     """The calls of each block, in the order in which the blocks first ran.
 
-    A chain of blocks holds only its first input. Masks and the like are held once.
+    Of a chain of blocks, only the first input is stored. Shared inputs, such as masks, are stored once.
 
     Attributes:
         current: The block that is running, while recording.
@@ -138,7 +138,7 @@ class Recording:
             tensors = (leaf.tensor for leaf in call.leaves if isinstance(leaf, _Value))
             return sum(tensor.numel() for tensor in tensors if tensor is not None)
 
-        # A few rows may miss most of a block's experts, and none would prove nothing.
+        # Avoid tiny calls, which may miss most of a block's experts.
         return self._run(
             min(self.calls[path], key=lambda call: (size(call) < _FEWEST_VALUES, size(call))), block, device
         )
@@ -151,7 +151,7 @@ class Recording:
                 value.tensor = value.tensor if value.readers else None
 
     def _run(self, call: _Call, block: nn.Module, device: torch.device) -> Any:
-        # One tensor that is passed twice stays one, as a query that is its own key.
+        # Keep aliases: self-attention checks whether the query is the key.
         copies: dict[_Value, Tensor] = {}
         for value in {leaf for leaf in call.leaves if isinstance(leaf, _Value)}:
             if value.tensor is None:

@@ -6,157 +6,34 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils.weak import WeakIdKeyDictionary
 
+from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.progress import Progress, track
 from trt_quant.data.batches import Batch
 from trt_quant.data.example_inputs import longest_sequence
-from trt_quant.data.running import blaming, device_of, run
+from trt_quant.data.running import blaming, run
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.noise import Baseline
-from trt_quant.quantization.blocks import Recording, ReplayError, find_blocks, version_of
-from trt_quant.quantization.half_precision import Peak
+from trt_quant.quantization.blocks import BlockCalls, ReplayError, find_blocks
+from trt_quant.quantization.half_precision import PeakActivation
 from trt_quant.quantization.statistics import Statistics
+from trt_quant.quantization.usage import Usage, UsageTracer, watching
 from trt_quant.quantization.weights import Weight, copy_model
-
-_ADDS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__}
 
 _SHARE_OF_GPU_MEMORY = 0.5
 _RANDOM_BATCHES, _RANDOM_LENGTH = 8, 128
 
 
-@contextlib.contextmanager
-def watching(
-    model: nn.Module, weights: Sequence[Weight], see: Callable[[Weight, Tensor, Tensor], Tensor | None]
-) -> Iterator[None]:
-    """Call ``see(weight, input, output)`` after each layer. What it returns replaces the output."""
-    with contextlib.ExitStack() as hooks:
-        for weight in weights:
-
-            def after(_: Any, args: Any, kwargs: Any, output: Any, weight: Weight = weight) -> Any:
-                values = (*args, *kwargs.values())[0]
-                # A subclass may take or return anything.
-                if not (isinstance(values, Tensor) and isinstance(output, Tensor) and values.dim()):
-                    return None
-                fits = weight.kind != "matrix" or values.shape[-1] == weight.inputs
-                return see(weight, values, output) if fits and values.is_floating_point() else None
-
-            for path in weight.layers:
-                hooks.enter_context(model.get_submodule(path).register_forward_hook(after, with_kwargs=True))
-        yield
-
-
-@dataclass
-class Usage:
-    """One weight's calls, summed over all batches.
-
-    Attributes:
-        tensors: A number for the input of each call, equal wherever the tensor is the same.
-        blocks: The blocks that were running; None stands for none.
-        residual: For a convolution, the module around it whose input it reads, and which adds that input
-            to its result.
-        reads_argument: Whether its input is an argument of the model, which no earlier kernel can quantize.
-        has_bias: Whether its layer adds one.
-        is_without_norms: Whether the model has no norm, whose kernel could take on a layer's epilogue.
-    """
-
-    tensors: list[tuple[int, int]] = field(default_factory=list)
-    blocks: set[str | None] = field(default_factory=set)
-    inputs: int = 0
-    outputs: int = 0
-    residual: str | None = None
-    reads_argument: bool = False
-    has_bias: bool = False
-    is_without_norms: bool = False
-
-
-class Survey(TorchFunctionMode):
-    """Collects each weight's `Usage`. Call `see` for each layer, within `of`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.usage: dict[Weight, Usage] = defaultdict(Usage)
-        self._numbers, self._next = WeakIdKeyDictionary(), itertools.count()
-        self._arguments: list[Any] = []
-        self._open: list[tuple[str, Any, list[Weight]]] = []
-
-    @contextlib.contextmanager
-    def of(self, model: nn.Module, weights: Sequence[Weight]) -> Iterator[None]:
-        convolutions = [path for weight in weights if weight.kind != "matrix" for path in weight.layers]
-        around = {path.rsplit(".", up)[0] for path in convolutions for up in range(1, path.count(".") + 1)}
-        has_norms = any(
-            "Norm" in (name := type(one).__name__) and "Batch" not in name for one in model.modules()
-        )
-        for weight in weights:
-            biases = (getattr(model.get_submodule(path), "bias", None) for path in weight.layers)
-            self.usage[weight].is_without_norms = not has_norms
-            self.usage[weight].has_bias = any(bias is not None for bias in biases)
-
-        def begin(_: Any, args: Any, kwargs: Any) -> None:
-            self._arguments = pytree.tree_leaves((args, kwargs))
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(model.register_forward_pre_hook(begin, with_kwargs=True))
-            for path in around:
-
-                def enter(_: Any, args: Any, path: str = path) -> None:
-                    self._open.append((path, args[0] if args else None, []))
-
-                def leave(*_: Any) -> None:
-                    self._open.pop()
-
-                stack.enter_context(model.get_submodule(path).register_forward_pre_hook(enter))
-                stack.enter_context(model.get_submodule(path).register_forward_hook(leave))
-            if around:
-                stack.enter_context(self)
-            yield
-
-    def see(self, weight: Weight, values: Tensor, output: Tensor, block: str | None) -> None:
-        if not values.numel():
-            return
-        usage = self.usage[weight]
-        usage.tensors.append((self._numbers.setdefault(values, next(self._next)), version_of(values)))
-        usage.blocks.add(block)
-        usage.reads_argument |= any(values is argument for argument in self._arguments)
-        usage.inputs += values.numel()
-        usage.outputs += output.numel()
-        for _, entered_with, readers in self._open:
-            if entered_with is values and weight.kind != "matrix":
-                readers.append(weight)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if func in _ADDS and self._open:
-            path, entered_with, readers = self._open[-1]
-            if any(operand is entered_with for operand in args):
-                for weight in readers:
-                    self.usage[weight].residual = path
-        return func(*args, **(kwargs or {}))
-
-    def groups(self, weights: Sequence[Weight]) -> list[tuple[Weight, ...]]:
-        """Group the weights that read the same tensor in every call, such as query, key and value."""
-        groups: dict[object, list[Weight]] = defaultdict(list)
-        for weight in weights:
-            tensors = tuple(self.usage[weight].tensors)
-            alone = weight.is_table or weight.is_head or not tensors
-            groups[weight if alone else (weight.kind, weight.parameter.dtype, tensors)].append(weight)
-        return [tuple(group) for group in groups.values()]
-
-
 @dataclass(frozen=True, eq=False)
-class Group:
-    """Layers that read one input. They get one format, so that they can be one matmul.
+class LayerGroup:
+    """Layers that read the same input. They share a format, so that they can merge into one matmul.
 
     `statistics` is None if there is no data, or if it never reaches them.
     """
@@ -167,22 +44,23 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Part:
+class CalibratedBlock:
     """A block with its groups, or the whole model with the groups outside the blocks.
 
-    `run_once` returns its output for one batch. `strays` are the modules that are also called outside
-    their block, where that run would not show a change to them.
+    Attributes:
+        run_once: Returns its output for one batch.
+        called_outside: Modules that are also called outside their block, which `run_once` would not show.
     """
 
     path: str
-    groups: list[Group]
+    groups: list[LayerGroup]
     run_once: Callable[[], Any]
-    strays: frozenset[str] = frozenset()
+    called_outside: frozenset[str] = frozenset()
 
 
 def compute_device(model: nn.Module) -> torch.device:
     """Return the model's own GPU, or else the current one, or else the CPU."""
-    own = device_of(model)
+    own = device_of(model) or CPU
     is_idle = own.type == "cpu" and torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if is_idle else own
 
@@ -200,45 +78,45 @@ class Calibration:
     """Runs a copy of the model, which shares the float weights unless it is on another device."""
 
     def __init__(
-        self, model: nn.Module, weights: Sequence[Weight], batches: Sequence[Batch], peak: Peak
+        self, model: nn.Module, weights: Sequence[Weight], batches: Sequence[Batch], peak: PeakActivation
     ) -> None:
         self.device = compute_device(model)
         self.model = on_gpu_if_it_fits(copy_model(model, list(weights))[0])
         self._weights, self._batches, self._peak = weights, batches, peak
-        self._survey, self._recording = Survey(), Recording()
-        self._strays: set[str] = set()
+        self._tracer, self._calls = UsageTracer(), BlockCalls()
+        self._called_outside: set[str] = set()
 
-    def parts(self, progress: Progress) -> Generator[Part, None, None]:
-        """Yield the layers outside the blocks, and then each block. A part is valid until the next."""
+    def blocks(self, progress: Progress) -> Generator[CalibratedBlock, None, None]:
+        """Yield the layers outside the blocks, and then each block. Each is valid until the next."""
         blocks = find_blocks(self.model)
         homes = {weight: _block_of(weight, blocks) for weight in self._weights}
         outside = [weight for weight, home in homes.items() if home is None]
         yield self._whole(outside, self._record(blocks, outside, progress))
         # A block's layer may be called from elsewhere too, or never.
-        strays = [w for w, home in homes.items() if home and self._survey.usage[w].blocks != {home}]
+        strays = [w for w, home in homes.items() if home and self._tracer.usage[w].blocks != {home}]
         if strays:
             yield self._whole(strays, self._collect(strays, self._run_all))
-        order, can_replay = list(self._recording.calls), True
+        order, can_replay = list(self._calls.calls), True
         for path in track(progress, order, "block"):
             weights = [weight for weight, home in homes.items() if home == path and weight not in strays]
             block = self.model.get_submodule(path)
             with _moved(block, self.device), borrowed(block):
-                if can_replay and (part := self._replayed(path, block, weights)):
-                    yield part
-                    self._recording.forget(path)
+                if can_replay and (replayed := self._replayed(path, block, weights)):
+                    yield replayed
+                    self._calls.forget(path)
                     continue
             # The block depends on more than its arguments, so from here on the whole model runs for each.
-            can_replay, self._recording = False, Recording()
+            can_replay, self._calls = False, BlockCalls()
             yield self._whole(weights, self._collect(weights, self._run_all), path)
 
     def _record(
         self, blocks: list[str], outside: list[Weight], progress: Progress
     ) -> dict[Weight, Statistics]:
-        """Run all batches: survey the layers, record the blocks' calls, and observe the layers outside."""
+        """Run all batches: trace usage, record the blocks' calls, and observe the layers outside them."""
         found: dict[Weight, Statistics] = {}
 
         def see(weight: Weight, values: Tensor, output: Tensor) -> None:
-            self._survey.see(weight, values, output, self._recording.current)
+            self._tracer.see(weight, values, output, self._calls.current)
             if weight in outside:
                 if weight not in found:
                     found[weight] = Statistics(weight, len(self._batches), self.device)
@@ -246,42 +124,42 @@ class Calibration:
 
         with (
             watching(self.model, self._weights, see),
-            self._survey.of(self.model, self._weights),
-            self._recording.of(self.model, blocks),
+            self._tracer.of(self.model, self._weights),
+            self._calls.of(self.model, blocks),
             self._peak.of(self.model),
-            self._noting_strays(blocks),
+            self._noting_outside_calls(blocks),
         ):
             for index in track(progress, range(len(self._batches)), "batch"):
                 self._run(index)
         return found
 
     @contextlib.contextmanager
-    def _noting_strays(self, blocks: list[str]) -> Iterator[None]:
+    def _noting_outside_calls(self, blocks: list[str]) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             for block in blocks:
                 for path, module in self.model.get_submodule(block).named_modules(prefix=block):
 
                     def note(*_: Any, block: str = block, path: str = path) -> None:
-                        if self._recording.current != block:
-                            self._strays.add(path)
+                        if self._calls.current != block:
+                            self._called_outside.add(path)
 
                     if path != block and "weight" in module._parameters:
                         hooks.enter_context(module.register_forward_hook(note))
             yield
 
-    def _replayed(self, path: str, block: nn.Module, weights: list[Weight]) -> Part | None:
+    def _replayed(self, path: str, block: nn.Module, weights: list[Weight]) -> CalibratedBlock | None:
         try:
-            found = self._collect(weights, lambda: self._recording.replay(path, block, self.device))
+            found = self._collect(weights, lambda: self._calls.replay(path, block, self.device))
         except ReplayError as error:
             if isinstance(error.__cause__, TrtQuantError):
                 raise error.__cause__ from None
             return None
-        run_once = functools.partial(self._recording.run_one, path, block, self.device)
-        return Part(path, self._groups(weights, found), run_once, frozenset(self._strays))
+        run_once = functools.partial(self._calls.run_one, path, block, self.device)
+        return CalibratedBlock(path, self._groups(weights, found), run_once, frozenset(self._called_outside))
 
     def _collect(self, weights: list[Weight], run_them: Callable[[], None]) -> dict[Weight, Statistics]:
         calls = {
-            group[0]: len(self._survey.usage[group[0]].tensors) for group in self._survey.groups(weights)
+            group[0]: len(self._tracer.usage[group[0]].tensors) for group in self._tracer.groups(weights)
         }
         found = {weight: Statistics(weight, count, self.device) for weight, count in calls.items() if count}
         with watching(self.model, list(found), lambda weight, values, _: found[weight].add(values)):
@@ -289,14 +167,16 @@ class Calibration:
                 run_them()
         return found
 
-    def _whole(self, weights: list[Weight], found: dict[Weight, Statistics], path: str = "") -> Part:
-        return Part(path, self._groups(weights, found), lambda: self._run(0))
+    def _whole(
+        self, weights: list[Weight], found: dict[Weight, Statistics], path: str = ""
+    ) -> CalibratedBlock:
+        return CalibratedBlock(path, self._groups(weights, found), lambda: self._run(0))
 
-    def _groups(self, weights: list[Weight], found: dict[Weight, Statistics]) -> list[Group]:
-        usage = self._survey.usage
+    def _groups(self, weights: list[Weight], found: dict[Weight, Statistics]) -> list[LayerGroup]:
+        usage = self._tracer.usage
         return [
-            Group(group, usage[group[0]], found.get(group[0]) if usage[group[0]].tensors else None)
-            for group in self._survey.groups(weights)
+            LayerGroup(group, usage[group[0]], found.get(group[0]) if usage[group[0]].tensors else None)
+            for group in self._tracer.groups(weights)
         ]
 
     def _run(self, index: int) -> Any:
@@ -315,7 +195,7 @@ def _block_of(weight: Weight, blocks: Sequence[str]) -> str | None:
 
 @contextlib.contextmanager
 def _moved(block: nn.Module, device: torch.device) -> Iterator[None]:
-    """Lend the block to the device. Its own tensors are put back, so that nothing is copied twice."""
+    """Move the block to the device for a while. Its original tensors are restored, not copied back."""
     own = [(tensor, tensor.data) for tensor in itertools.chain(block.parameters(), block.buffers())]
     try:
         for tensor, data in own:
@@ -329,7 +209,7 @@ def _moved(block: nn.Module, device: torch.device) -> Iterator[None]:
 def random_tokens(model: Any) -> list[Batch]:
     """Return batches of seeded random tokens; none if the model does not run on tokens alone.
 
-    A transformer's outliers lie in the same channels whatever the text, so these show which weights matter.
+    A transformer's outlier channels hardly depend on the text, so random tokens can calibrate its weights.
     """
     if getattr(model, "main_input_name", None) != "input_ids":
         return []

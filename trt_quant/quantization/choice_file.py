@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trt_quant.common.files import FilePath, as_path, replacing
 from trt_quant.common.text import did_you_mean
 from trt_quant.errors import TrtQuantError
 from trt_quant.quantization import rtn
-from trt_quant.quantization.search import Choice
 from trt_quant.quantization.weights import Weight
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import Toolchain
 
 _VERSION_KEY = "trt_quant_choice"
-# The versions differ in the rounding that they stand for: scales that clip nothing, or searched ones.
-_PLAIN, _SEARCHED = 1, 2
+# Version 1 implies absmax scales, and version 2 searched ones.
+_ABSMAX, _SEARCHED = 1, 2
 _LARGEST_FILE = 2**26
 _REMEDY = "Pass a file that autoquant(..., save_choice=path) wrote."
 
 
-def write_choice(path: FilePath, weights: Sequence[Weight], choice: Choice, is_searched: bool) -> None:
+def write_choice(
+    path: FilePath, weights: Sequence[Weight], choice: Mapping[Weight, str], is_searched: bool
+) -> None:
     formats = {weight.name: choice.get(weight, rtn.FLOAT) for weight in weights}
-    content = {_VERSION_KEY: _SEARCHED if is_searched else _PLAIN, "formats": formats}
+    content = {_VERSION_KEY: _SEARCHED if is_searched else _ABSMAX, "formats": formats}
     with replacing(path) as stream:
         stream.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def read_choice(
     path: FilePath, weights: Sequence[Weight], toolchain: Toolchain | None
-) -> tuple[Choice, bool]:
+) -> tuple[dict[Weight, str], bool]:
     """Return the formats, and whether their scales are searched."""
     file = as_path(path)
     try:
@@ -53,7 +54,7 @@ def _parsed(content: bytes) -> dict[str, Any]:
         raise TrtQuantError(f"it is not JSON ({error})") from None
     if not isinstance(data, dict) or _VERSION_KEY not in data:
         raise TrtQuantError(f"it is no saved choice: the key {_VERSION_KEY!r} is missing")
-    if data[_VERSION_KEY] not in (_PLAIN, _SEARCHED):
+    if data[_VERSION_KEY] not in (_ABSMAX, _SEARCHED):
         raise TrtQuantError(
             f"its version is {data[_VERSION_KEY]!r}, and this trt_quant reads up to version {_SEARCHED}",
             remedy="Upgrade trt_quant, or run the search again.",
@@ -71,7 +72,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-def as_choice(formats: dict[str, Any], weights: Sequence[Weight], toolchain: Toolchain | None) -> Choice:
+def as_choice(
+    formats: dict[str, Any], weights: Sequence[Weight], toolchain: Toolchain | None
+) -> dict[Weight, str]:
     names = [weight.name for weight in weights]
     if unknown := sorted(formats.keys() - set(names)):
         hint = did_you_mean(unknown[0], [name for name in names if name not in formats])

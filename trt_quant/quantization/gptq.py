@@ -1,8 +1,8 @@
-"""GPTQ: rounds a matrix column by column, and lets the later columns make up for each one's error.
+"""GPTQ: rounds a matrix column by column, and compensates each column's error in the later ones.
 
-See Frantar et al., arXiv:2210.17323. With the inputs' Gram matrix factored as ``R R'``, `R` upper
-triangular, an error `E` in the weight costs ``|E R|^2`` in the output. Column `j` of ``E R`` depends only on
-the columns up to `j`, so each is rounded to cancel what the earlier ones left there.
+See Frantar et al., arXiv:2210.17323. With the Hessian (the inputs' Gram matrix) factored as ``R R'``, `R`
+upper triangular, an error `E` in the weight costs ``|E R|^2`` in the output. Column `j` of ``E R`` depends
+only on the columns up to `j`, so each is rounded to cancel what the earlier ones left there.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ _DAMPING_FOR_ONE_ROW_A_COLUMN = 0.5
 
 
 class Gptq:
-    """The factored Gram matrix of one input, which serves all the layers that read it.
+    """The factored Hessian of one input, in act-order. All the layers that read the input share it.
 
     Attributes:
-        importance: What a unit of rounding error in each column costs, once the later ones have made up.
+        importance: The cost of each column's squared rounding error, after compensation.
     """
 
     def __init__(self, gram: Tensor, rows: int) -> None:
         power = gram.diagonal().clamp(min=0)
-        # A channel that the data never excited still matters on other data.
+        # A channel that is dead on the calibration data may not be on other data.
         size = (power + 1e-3 * power.median() + 1e-12 * power.max() + 1e-30).sqrt()
         backwards = size.argsort(stable=True)
         correlation = (gram / size / size[:, None])[backwards][:, backwards]
-        # Few rows show correlations that are only chance, so those count less.
+        # With few samples, correlations are mostly chance, so damp more.
         damping = max(_LEAST_DAMPING, _DAMPING_FOR_ONE_ROW_A_COLUMN * len(gram) / max(rows, 1))
         while True:
             correlation.diagonal().fill_(1 + damping)
@@ -44,7 +44,7 @@ class Gptq:
         self.importance = upper.diagonal().square()[self._order.argsort()]
 
     def codes(self, matrix: Tensor, steps: Tensor, format: Format) -> Tensor:
-        """Return the codes for a matrix ``[outputs, inputs]``. `steps` has the value of 1 at each place."""
+        """Return the codes for a matrix ``[outputs, inputs]``. `steps` has each element's step size."""
         columns, steps = (part.t().contiguous()[self._order] for part in (matrix, steps))
         reciprocals = torch.where(steps == 0, 0.0, 1 / steps)
         codes, errors = torch.empty_like(columns), torch.empty_like(columns)

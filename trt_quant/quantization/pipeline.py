@@ -1,9 +1,10 @@
-"""Quantizes a float model by a recipe: calibrate and round block by block, then keep the budget."""
+"""Quantizes a float model by a recipe: calibrate and round block by block, then search within the budget."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,33 +17,32 @@ from trt_quant.common.progress import Progress, track
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import MissingFormatError, TrtQuantError, TrtQuantWarning
+from trt_quant.formats.state import QuantizationState
 from trt_quant.ir.graph import clean_path
 from trt_quant.quality.noise import Baseline, decibels
-from trt_quant.quantization import half_precision, schemes, search, state
-from trt_quant.quantization.calibration import (
-    Calibration,
-    Group,
-    Part,
-    Usage,
-    compute_device,
-    on_gpu_if_it_fits,
-)
+from trt_quant.quantization import half_precision, schemes
+from trt_quant.quantization.calibration import Calibration, LayerGroup, compute_device, on_gpu_if_it_fits
+from trt_quant.quantization.folding import FoldTargets
 from trt_quant.quantization.legacy import quantize_linear_layers
 from trt_quant.quantization.recipe import AUTO, WEIGHTS_ONLY, WITH_ACTIVATIONS, Recipe
 from trt_quant.quantization.schemes import FLOAT, SCHEMES, Scheme
-from trt_quant.quantization.search import Budget
+from trt_quant.quantization.search import Budget, Choice, Search
 from trt_quant.quantization.sensitivity import sensitivities
-from trt_quant.quantization.smoothing import Producers
-from trt_quant.quantization.solver import Rounded, Solver
-from trt_quant.quantization.state import Plan
-from trt_quant.quantization.weights import find_weights
+from trt_quant.quantization.solver import QuantizedGroup, Solver
+from trt_quant.quantization.state import apply_state, with_checksums
+from trt_quant.quantization.usage import Usage
+from trt_quant.quantization.weights import Weight, find_weights
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import TargetSpec, Toolchain, parse_targets
 
 _CHECKED_BATCHES = 1
-# Sixteen bits may add half of the quantized model's own noise, or else stay 50 dB below the signal.
+# Casting to 16 bits may add half as much noise as quantizing did, or any noise 50 dB below the signal.
 _NOISE_GROWTH, _NEGLIGIBLE_NOISE = 1.5, 1e-5
+_CAST_MARGIN_DB = 6
 _RUINED_DB = 3.0
+# The estimate of time can't resolve smaller gains, so they are not worth any noise.
+_MIN_SPEEDUP = 1.02
+_MOST_REFINED_GROUPS = 16
 
 
 def quantize_model(
@@ -55,12 +55,12 @@ def quantize_model(
     """Return a quantized copy.
 
     `batches` are the recipe's data, or stand in for data that it lacks. `extra` ones only add to the
-    statistics that the weights are fitted to.
+    calibration statistics, and are not measured on.
     """
     if recipe.as_torchao:
         scheme = SCHEMES[recipe.format]
-        entry = "int4/32" if recipe.format == "int4" else scheme.entry
-        return quantize_linear_layers(model, entry, per_token_inputs=scheme.rounds_input)
+        name = "int4/32" if recipe.format == "int4" else scheme.weight_format
+        return quantize_linear_layers(model, name, per_token_inputs=scheme.quantizes_input)
     with isolated():
         return _Job(model, recipe, target, batches or extra, extra if batches else ()).run()
 
@@ -80,124 +80,137 @@ class _Job:
             Budget.read(recipe.min_sqnr_db, recipe.metric, recipe.min_score) if recipe.has_budget else None
         )
         self.toolchain = _toolchain(recipe, target)
-        # Made-up inputs can rank the weights, but would give activations the wrong ranges.
+        # Stand-in data can rank the weights, but would give activations the wrong ranges.
         self.weights_only = recipe.format in WEIGHTS_ONLY or recipe.data is None
-        # An adapter that is small or inactive would pass a fold's trial, and then read rescaled channels.
+        # A small or inactive LoRA adapter would pass the folding test, and then read rescaled channels.
         self.has_adapters = any("lora_A" in module._modules for module in self.model.modules())
-        self.progress, self.plan, self.peak = Progress(), Plan(), half_precision.Peak()
-        self.solved: dict[Group, list[Rounded]] = {}
-        self.times: dict[Group, list[float]] = {}
+        self.progress, self.peak = Progress(), half_precision.PeakActivation()
+        # What every choice of schemes shares: the folded smoothing scales, and the 16-bit type.
+        self.shared = QuantizationState()
+        self.candidates: dict[LayerGroup, list[QuantizedGroup]] = {}
+        self.times: dict[QuantizedGroup, float] = {}
 
     def run(self) -> nn.Module:
         if self.budget is not None:
-            self.budget.check_within_reach(self._trial(self.plan))
-        baseline, gains = None, {}
+            self.budget.check_within_reach(self._trial([]))
+        baseline: Baseline | None = None
+        gains: dict[Weight, float] = {}
         with self.progress.stage("quantize"):
             if self.batches:
-                calibration = Calibration(self.model, self.weights, [*self.batches, *self.extra], self.peak)
-                baseline = Baseline(
-                    calibration.model, self.batches[: None if self.budget else _CHECKED_BATCHES]
-                )
-                # A part that is left open would keep the lock on borrowed models.
-                with contextlib.closing(calibration.parts(self.progress)) as parts:
-                    for part in parts:
-                        self._solve(part.groups, calibration.model, part)
-                if self.budget is not None:
-                    gains = sensitivities(calibration.model, self.weights, self.batches)
-                del calibration
+                baseline, gains = self._calibrate()
             else:
                 for weight in track(self.progress, self.weights, "weight"):
-                    self._solve([Group((weight,), Usage())])
+                    self._solve([LayerGroup((weight,), Usage())])
         self._check_coverage()
         with self.progress.stage("check" if self.budget is None else "choose"):
-            if self.budget is None:
-                plan = self.plan.with_groups(found[0] for found in self.solved.values())
-                plan = plan if baseline is None else self._checked(plan, baseline)
-            else:
-                by_group = {group: sum(gains.get(w, 1.0) for w in group.weights) for group in self.solved}
-                plan = self._within(self.budget, by_group, baseline)
-        return state.finish(self.model, self.weights, plan, self.recipe.format)
-
-    def _solve(
-        self, groups: Iterable[Group], copy: nn.Module | None = None, part: Part | None = None
-    ) -> None:
-        """Choose all the part's factors, and then round: a weight may absorb a later layer's factor."""
-        producers = Producers(copy, part) if copy is not None and part is not None else None
-        solvers = {Solver(group, compute_device(self.model)): self._ladder(group) for group in groups}
-        for solver, ladder in solvers.items():
-            if producers and solver.wants_factor(ladder[0]):
-                absorbing = None if self.has_adapters else producers.of(solver.group)
-                solver.choose_factor(ladder[0], absorbing is not None)
-                if not absorbing and solver.factor is not None and not producers.allows_product(solver.group):
-                    solver.factor = None
-                if absorbing and solver.factor is not None:
-                    factor = solver.factor.cpu()
-                    self.plan.columns.update({weight.name: factor for weight in solver.group.weights})
-                    for name in map(clean_path, absorbing):
-                        self.plan.rows[name] = self.plan.rows.get(name, 1) * factor
-        for solver, ladder in solvers.items():
-            # The statistics are what takes the memory.
-            group = dataclasses.replace(solver.group, statistics=None)
-            self.solved[group] = [solver.solve(scheme, self.plan.rows) for scheme in ladder]
             if self.budget is not None:
-                times = [self._time(group, scheme) for scheme in ladder]
-                is_named = self.recipe.format != AUTO
-                self.times[group] = search.never_faster_when_wider(times) if is_named else times
+                choice = self._search(self.budget, gains, baseline)
+            else:
+                choice = [found[0] for found in self.candidates.values()]
+                if baseline is not None:
+                    self._check_result(choice, baseline)
+        return apply_state(with_checksums(self._state(choice), self.weights), self.model, self.weights)
 
-    def _ladder(self, group: Group) -> list[Scheme]:
-        ladder = schemes.ladder(group, self.recipe.format, self.toolchain, weights_only=self.weights_only)
+    def _calibrate(self) -> tuple[Baseline, dict[Weight, float]]:
+        """Quantize block by block. Return the float outputs, and for a search each weight's sensitivity."""
+        calibration = Calibration(self.model, self.weights, [*self.batches, *self.extra], self.peak)
+        baseline = Baseline(calibration.model, self.batches[: None if self.budget else _CHECKED_BATCHES])
+        # A generator that is left open would keep the lock on borrowed models.
+        with contextlib.closing(calibration.blocks(self.progress)) as blocks:
+            for block in blocks:
+                self._solve(block.groups, FoldTargets(calibration.model, block))
+        return baseline, sensitivities(calibration.model, self.weights, self.batches) if self.budget else {}
+
+    def _solve(self, groups: Iterable[LayerGroup], targets: FoldTargets | None = None) -> None:
+        """Smooth all the groups before rounding any: a later layer's scales may fold into an earlier one."""
+        solvers = {Solver(group, compute_device(self.model)): self._schemes(group) for group in groups}
+        for solver, allowed in solvers.items():
+            if targets and solver.may_smooth(allowed[0]):
+                self._smooth(solver, allowed[0], targets)
+        for solver, allowed in solvers.items():
+            # The statistics take most of the memory.
+            group = dataclasses.replace(solver.group, statistics=None)
+            self.candidates[group] = [solver.solve(scheme, self.shared.output_scales) for scheme in allowed]
+            if self.budget is not None:
+                self.times.update(zip(self.candidates[group], self._costs(group, allowed), strict=True))
+
+    def _smooth(self, solver: Solver, scheme: Scheme, targets: FoldTargets) -> None:
+        target = None if self.has_adapters else targets.of(solver.group)
+        solver.choose_smoothing(scheme, can_fold=target is not None)
+        if solver.smoothing is None:
+            return
+        if target is not None:
+            scales, folded = solver.smoothing.cpu(), self.shared.output_scales
+            folded[clean_path(target)] = folded.get(clean_path(target), 1) * scales
+            for weight in solver.group.weights:
+                self.shared.input_scales.update(dict.fromkeys(map(clean_path, weight.layers), scales))
+        elif not targets.allows_multiply(solver.group):
+            solver.smoothing = None
+
+    def _schemes(self, group: LayerGroup) -> list[Scheme]:
+        allowed = schemes.candidates(
+            group, self.recipe.format, self.toolchain, weights_only=self.weights_only
+        )
         if self.recipe.format == AUTO:
             in_float = self._time(group, FLOAT)
-            return [scheme for scheme in ladder if scheme == FLOAT or self._time(group, scheme) < in_float]
-        return ladder if self.budget else ladder[:1]
+            return [scheme for scheme in allowed if scheme == FLOAT or self._time(group, scheme) < in_float]
+        return allowed if self.budget else allowed[:1]
 
-    def _time(self, group: Group, scheme: Scheme) -> float:
+    def _costs(self, group: LayerGroup, allowed: Sequence[Scheme]) -> list[float]:
+        times = [self._time(group, scheme) for scheme in allowed]
+        if self.recipe.format == AUTO:
+            return times
+        # Each fallback must cost more, so that a named recipe is left only for the budget's sake.
+        return list(itertools.accumulate(times, lambda before, own: max(own, before * _MIN_SPEEDUP**2)))
+
+    def _time(self, group: LayerGroup, scheme: Scheme) -> float:
         assert self.toolchain is not None
-        # Made-up inputs don't show how many rows a call has, and weights alone pay off for few.
+        # Stand-in data doesn't show the real batch size, so assume the one that suits weight-only formats.
         decoding = self.recipe.decoding or self.recipe.data is None
         return schemes.estimate_ms(
             group, scheme, self.toolchain, len(self.batches) + len(self.extra), decoding=decoding
         )
 
-    def _trial(self, plan: Plan) -> nn.Module:
-        trial = plan.apply(self.model, self.weights)
+    def _state(self, choice: Choice) -> QuantizationState:
+        return self.shared.replace(
+            weights={weight.name: packed for one in choice for weight, packed in one.packed.items()},
+            inputs={path: quantizer for one in choice for path, quantizer in one.inputs.items()},
+        )
+
+    def _trial(self, choice: Choice, **changes: torch.dtype) -> nn.Module:
+        trial = apply_state(self._state(choice).replace(**changes), self.model, self.weights)
         # A metric feeds the model from the device that the user's model is on.
         return trial if self.recipe.metric else on_gpu_if_it_fits(trial)
 
-    @property
-    def _may_narrow(self) -> bool:
-        return not (self.weights_only or self.recipe.keeps_type)
-
-    def _checked(self, plan: Plan, baseline: Baseline) -> Plan:
-        """Run the result once, and narrow it if that adds little noise."""
-        noise = baseline.noise(self._trial(plan))
+    def _check_result(self, choice: Choice, baseline: Baseline) -> None:
+        """Warn if the model is ruined, and cast it to 16 bits if that adds little noise."""
+        noise = baseline.noise(self._trial(choice))
         if decibels(noise) < _RUINED_DB:
             figure = f"{decibels(noise):.1f} dB above its noise" if math.isfinite(noise) else "not finite"
             _warn(f"in {self.recipe.format} the model's output is {figure}. Use a wider recipe, or 'auto'.")
+        limit = max(_NOISE_GROWTH * noise, _NEGLIGIBLE_NOISE)
+        self._choose_type(lambda dtype: baseline.noise(self._trial(choice, dtype=dtype)) < limit)
 
-        def is_good(dtype: torch.dtype) -> bool:
-            found = baseline.noise(self._trial(dataclasses.replace(plan, dtype=dtype)))
-            return found < max(_NOISE_GROWTH * noise, _NEGLIGIBLE_NOISE)
+    def _choose_type(self, is_good: Callable[[torch.dtype], bool]) -> None:
+        if not (self.weights_only or self.recipe.keeps_type):
+            dtype = half_precision.choose_type(self.model, self.peak.value, is_good)
+            self.shared = self.shared.replace(dtype=dtype)
 
-        return self._narrowed(plan, is_good)
-
-    def _narrowed(self, plan: Plan, is_good: Callable[[torch.dtype], bool]) -> Plan:
-        dtype = half_precision.choose_type(self.model, self.peak.value, is_good) if self._may_narrow else None
-        return dataclasses.replace(plan, dtype=dtype)
-
-    def _within(self, budget: Budget, gains: dict[Group, float], baseline: Baseline | None) -> Plan:
-        # Sixteen bits must leave most of the budget to the formats.
-        strict = dataclasses.replace(budget, min_sqnr_db=budget.min_sqnr_db and budget.min_sqnr_db + 6)
-        plan = self._narrowed(
-            self.plan,
-            lambda dtype: strict.is_kept(self._trial(dataclasses.replace(self.plan, dtype=dtype)), baseline),
-        )
-
-        def build(choice: search.GroupChoice) -> nn.Module:
-            return self._trial(plan.with_groups(choice.values()))
-
-        choice = search.widen(self.solved, self.times, gains, build, budget, baseline, self.progress)
-        return plan.with_groups(choice.values())
+    def _search(self, budget: Budget, gains: dict[Weight, float], baseline: Baseline | None) -> Choice:
+        # Cast to 16 bits only if that alone stays well above the budget.
+        margin = budget.min_sqnr_db and budget.min_sqnr_db + _CAST_MARGIN_DB
+        strict = dataclasses.replace(budget, min_sqnr_db=margin)
+        self._choose_type(lambda dtype: strict.is_met(self._trial([], dtype=dtype), baseline))
+        return Search(
+            cost=self.times.__getitem__,
+            noise=lambda one: one.error * sum(gains.get(weight, 1.0) for weight in one.weights),
+            build=self._trial,
+            budget=budget,
+            baseline=baseline,
+            progress=self.progress,
+            min_gain=_MIN_SPEEDUP,
+            most_refined=_MOST_REFINED_GROUPS,
+        ).run(list(self.candidates.values()))
 
     def _check_coverage(self) -> None:
         """Say which layers the recipe could not reach, and refuse if that is all of them."""
@@ -205,7 +218,7 @@ class _Job:
         if toolchain is None:
             return
         where = f"{toolchain.name} on sm{toolchain.oldest}"
-        firsts = {group: found[0].scheme for group, found in self.solved.items()}
+        firsts = {group: found[0].scheme for group, found in self.candidates.items()}
         has_convolutions = any(g.weights[0].kind != "matrix" and g.weights[0].groups == 1 for g in firsts)
         missing = (
             name == "w8a8"

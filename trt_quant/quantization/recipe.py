@@ -23,7 +23,7 @@ class Recipe:
     Attributes:
         data: Batches, texts or a path, as the user gave them.
         keeps_type: Whether the user chose the model's type, so that FP32 stays FP32.
-        as_torchao: Whether to round only ``nn.Linear`` layers, and exactly as torchao's nearest config does.
+        as_torchao: Whether to quantize only ``nn.Linear`` layers, bit for bit as torchao does.
         decoding: Whether the engine will be tuned for one token at a time.
     """
 

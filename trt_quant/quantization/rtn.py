@@ -12,15 +12,13 @@ from trt_quant.detection.experts.packed import as_expert_weights
 from trt_quant.formats import FP8, INT4, INT8, NVFP4, PER_ROW, WHOLE, Format, PackedWeight, arithmetic
 from trt_quant.formats.noise import estimate_sqnr_db
 from trt_quant.quantization.weights import Weight
-from trt_quant.targets import capabilities, limits
-from trt_quant.targets.quirks import Quirk
-from trt_quant.targets.toolchain import Toolchain
+from trt_quant.targets import limits
 
-# Multiples of the scale at which a block's largest value just fits.
+# Multiples of a block's absmax scale.
 _INT4_CANDIDATES = tuple(1.04 - 0.025 * step for step in range(16))
 # FP4's grid is finer below 4, so a larger scale often wins. These are about one FP8 step apart.
 _FP4_CANDIDATES = (1.0, 0.84, 0.92, 1.09, 1.19, 1.3, 1.41, 1.53)
-# Few enough for the search to stay in a CPU's cache, and on a GPU enough to keep it busy.
+# Chunks that fit a CPU's cache, or keep a GPU busy.
 _VALUES_AT_ONCE = {"cpu": 2**16}
 _VALUES_AT_ONCE_ELSEWHERE = 2**24
 
@@ -39,15 +37,15 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The scales of a matrix in a format, in the types in which they are stored."""
+class WeightScales:
+    """A weight's quantization scales, in their storage types."""
 
     format: Format
     scale: Tensor
     global_scale: Tensor | None = None
 
     def steps(self, shape: torch.Size) -> Tensor:
-        """Return the value of code 1 at each place of the matrix."""
+        """Return the step size of each element."""
         scale = self.scale.float() if self.global_scale is None else self.scale.float() * self.global_scale
         return arithmetic.spread(scale, self.format, shape).expand(shape)
 
@@ -60,16 +58,18 @@ class Grid:
         )
 
 
-def fit_grid(matrix: Tensor, format: Format, dtype: torch.dtype, importance: Tensor | None = None) -> Grid:
-    """Choose the scales for an FP32 matrix ``[outputs, inputs]`` of a model whose type is `dtype`.
+def search_scales(
+    matrix: Tensor, format: Format, dtype: torch.dtype, importance: Tensor | None = None
+) -> WeightScales:
+    """Choose the scales for a matrix ``[outputs, inputs]`` of a model whose type is `dtype`.
 
-    `importance` weighs each column's squared error. Eight bits clip nothing, so only four are searched.
+    4-bit scales minimize the squared error, weighted by each column's `importance`. 8-bit ones are absmax.
     """
     if format.element.bits == 8:
-        return Grid(format, covering_scale(matrix, format, dtype))
+        return WeightScales(format, absmax_scale(matrix, format, dtype))
     global_scale = None
     if format.is_microscaled:
-        # A power of two survives the reciprocal that checkpoints store.
+        # Checkpoints store the reciprocal, which is exact for a power of two.
         ideal = float(matrix.abs().max()) * max(_FP4_CANDIDATES) / (format.high * FP8.high)
         global_scale = matrix.new_tensor(2.0 ** math.ceil(math.log2(max(ideal, 2.0**-100))))
     blocks = arithmetic.split_last_dimension(matrix, format.block[-1])
@@ -77,11 +77,11 @@ def fit_grid(matrix: Tensor, format: Format, dtype: torch.dtype, importance: Ten
         importance = arithmetic.split_last_dimension(importance / importance.max(), format.block[-1])
     rows = max(_VALUES_AT_ONCE.get(matrix.device.type, _VALUES_AT_ONCE_ELSEWHERE) // matrix.shape[1], 1)
     scale = torch.cat([_search(part, format, global_scale, importance) for part in blocks.split(rows)])
-    return Grid(format, scale if format.is_microscaled else _in_16_bits(scale, dtype), global_scale)
+    return WeightScales(format, scale if format.is_microscaled else _in_16_bits(scale, dtype), global_scale)
 
 
-def covering_scale(values: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-    """Return the smallest scales in `dtype` that reach each block's largest magnitude."""
+def absmax_scale(values: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    """Return the smallest scales in `dtype` that clip nothing."""
     # Half the range, so that an integer type's extra negative code is used too.
     ideal = arithmetic.block_amax(values, format) / ((format.high - format.low) / 2)
     # An engine holds the scales in the weight's type, so the codes are picked for those.
@@ -105,7 +105,7 @@ def _search(blocks: Tensor, format: Format, global_scale: Tensor | None, importa
 
 
 def _in_16_bits(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Narrow block scales, which are a tenth of the bytes in FP32. They must be normal in FP16."""
+    """Store block scales in 16 bits, if they are normal numbers there. FP32 adds a tenth to the size."""
     if dtype != torch.float32:
         return scale.to(dtype)
     limits = torch.finfo(torch.float16)
@@ -123,60 +123,24 @@ class _InputsFirst(PackedWeight):
         return super().forward().t()
 
 
-def formats_of(toolchain: Toolchain) -> list[str]:
-    """Return the formats that all targets support. TensorRT documents no INT4 in blocks of 32."""
-    return [
-        name
-        for name, format in FORMATS.items()
-        if capabilities.has_type(format.family, toolchain.oldest, toolchain.rtx) and name != "int4/32"
-    ]
-
-
 def suits(weight: Weight, name: str) -> bool:
     """Whether the weight can have this format. TensorRT has block formats only for matrices."""
     return weight.kind == "matrix" or name in ("int8", "fp8", FLOAT)
 
 
-def int4_that_divides(weight: Weight) -> str:
-    """Return the INT4 format with the largest block that divides the weight's rows, or else blocks of 32."""
-    return f"int4/{next((block for block in (128, 64) if weight.inputs % block == 0), 32)}"
-
-
-def pack(weight: Weight, name: str) -> PackedWeight:
-    """Round the weight to the named format, with scales that clip nothing."""
-    values, format = weight.parameter.detach(), FORMATS[name]
-    if weight.kind == "convolution":
-        axis = limits.output_axis(transposed=weight.transposed)
-        block = tuple(1 if other == axis else WHOLE for other in range(values.dim()))
-        return _round(values, format.replace(block=block))
-    rows = (values.mT.contiguous() if weight.transposed else values).flatten(0, -2)
-    return for_module(weight, _round(rows, format))
-
-
-def pack_like_torchao(weight: Weight, name: str) -> PackedWeight:
-    """Like `pack`, for a linear layer, but it multiplies by the scale's reciprocal as torchao does.
-
-    A block's largest value lies halfway between two integer codes, so that last bit decides which it gets.
-    """
-    values, format = weight.parameter.detach(), FORMATS[name]
-    if format.family not in ("int8", "int4") or weight.transposed:
-        return pack(weight, name)
-    grid = Grid(format, covering_scale(values, format, values.dtype))
-    # The reciprocal of a scale of zero is infinite.
-    quotients = (values.float() * grid.steps(values.shape).reciprocal()).nan_to_num(0)
-    return for_module(weight, grid.pack(quotients.round().clamp(format.low, format.high), values.dtype))
-
-
-def pack_searched(
-    weight: Weight, name: str, device: torch.device | None = None, rows: Tensor | None = None
+def pack(
+    weight: Weight, name: str, device: torch.device | None = None, output_scales: Tensor | None = None
 ) -> PackedWeight:
-    """Like `pack`, with the scales that leave the least error. `rows` multiplies a matrix's rows first."""
+    """Round the weight to the named format. `output_scales` multiplies a matrix's rows first."""
+    format, dtype = FORMATS[name], weight.parameter.dtype
     if weight.kind == "convolution":
-        return pack(weight, name)
-    matrix, dtype = weight.matrix(device), weight.parameter.dtype
-    matrix = matrix if rows is None else matrix * rows.to(matrix.device)[:, None]
-    grid = fit_grid(matrix, FORMATS[name], dtype)
-    return for_module(weight, grid.pack(grid.nearest(matrix), dtype))
+        values, axis = weight.parameter.detach(), limits.output_axis(transposed=weight.transposed)
+        format = format.replace(block=tuple(1 if other == axis else WHOLE for other in range(values.dim())))
+    else:
+        values = weight.matrix(device)
+        values = values if output_scales is None else values * output_scales.to(values.device)[:, None]
+    scales = search_scales(values, format, dtype)
+    return for_module(weight, scales.pack(scales.nearest(values), dtype))
 
 
 def for_module(weight: Weight, packed: PackedWeight) -> PackedWeight:
@@ -192,25 +156,3 @@ def for_module(weight: Weight, packed: PackedWeight) -> PackedWeight:
 def relative_error(packed: PackedWeight) -> float:
     """Estimate the rounding noise over the weight's power."""
     return 10 ** (-(estimate_sqnr_db(packed) or math.inf) / 10)
-
-
-def _round(values: Tensor, format: Format) -> PackedWeight:
-    if format.is_microscaled:
-        return PackedWeight.quantize(values, format, values.abs().max().float() / (format.high * FP8.high))
-    grid = Grid(format, covering_scale(values, format, values.dtype))
-    return grid.pack(grid.nearest(values), values.dtype)
-
-
-def stored_bytes(weight: Weight, packed: PackedWeight, toolchain: Toolchain) -> int:
-    """Return the weight's size in a plan, with padded last blocks and any upcast of a table's FP8 scales."""
-    size = packed.nbytes
-    if not packed.format.is_microscaled:
-        # A plan holds the scales in the weight's type.
-        size += packed.scale.numel() * (packed.dtype.itemsize - packed.scale.itemsize)
-    if packed.format.is_blocked:
-        size += packed.format.element.payload_bytes(
-            math.prod(packed.shape[:-1]) * (-packed.shape[-1] % packed.format.block[-1])
-        )
-    if packed.format.is_microscaled and weight.is_table and Quirk.FOLDED_FP8 in toolchain.quirks:
-        size += packed.scale.numel() * (packed.dtype.itemsize - 1)
-    return size

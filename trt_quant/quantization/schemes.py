@@ -1,4 +1,4 @@
-"""The ways to run a group of layers, which of them a recipe allows on a target, and what each should cost."""
+"""Quantization schemes: which a recipe allows for a group of layers on a target, and their estimated time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trt_quant.formats import Format
 from trt_quant.quantization import rtn
-from trt_quant.quantization.calibration import Group
+from trt_quant.quantization.calibration import LayerGroup
 from trt_quant.quantization.recipe import AUTO
 from trt_quant.targets import capabilities, limits
 from trt_quant.targets.cost import LAUNCH_MS, data_sheet
@@ -16,14 +16,14 @@ from trt_quant.targets.toolchain import Toolchain
 
 @dataclass(frozen=True)
 class Scheme:
-    """A weight's entry in the menu, and whether the input is rounded to the same family."""
+    """A name in `rtn.FORMATS`, and whether the layer's input is quantized to the same element type."""
 
-    entry: str
-    rounds_input: bool = False
+    weight_format: str
+    quantizes_input: bool = False
 
     @property
     def format(self) -> Format:
-        return rtn.FORMATS[self.entry]
+        return rtn.FORMATS[self.weight_format]
 
 
 FLOAT = Scheme(rtn.FLOAT)
@@ -37,7 +37,7 @@ SCHEMES = {
     "w4a4-nvfp4": Scheme("nvfp4", True),
 }
 _INT8, _W8A8, _FP8 = SCHEMES["int8"], SCHEMES["w8a8"], SCHEMES["w8a8-fp8"]
-_WIDER = {
+_FALLBACKS = {
     "int4": [_INT8],
     "nvfp4": [_INT8],
     "w8a8": [_INT8],
@@ -45,52 +45,54 @@ _WIDER = {
     "w4a4-nvfp4": [_FP8, _INT8],
 }
 
-# A quantized layer fuses no epilogue. In a transformer that mostly joins a kernel which FP16 has too. This
-# share of the results takes one more trip through memory, going by the kernel lists of BERT and ViT.
+# A quantized layer fuses no epilogue. In a transformer most epilogues join a neighbouring kernel, and this
+# share of the outputs takes one more trip through memory, going by the kernel lists of BERT and ViT.
 _EXTRA_TRIPS = {"weight-only": 0.6, "matmul": 0.2}
 # Bytes that are stored but not read cost no time. Between equal times, the fewer bytes win.
 _WEIGHT_OF_STORAGE = 1e-3
 
 
-def ladder(group: Group, recipe: str, toolchain: Toolchain | None, *, weights_only: bool) -> list[Scheme]:
-    """Return the schemes that the recipe allows for the group, the narrowest first and float last."""
+def candidates(
+    group: LayerGroup, recipe: str, toolchain: Toolchain | None, *, weights_only: bool
+) -> list[Scheme]:
+    """Return the schemes that the recipe allows for the group, from the fewest bits to float."""
     weight = group.weights[0]
     if weight.is_stack:
-        # An engine dequantizes the experts that it picks, so any format saves bytes, and none arithmetic.
-        narrowest = Scheme(SCHEMES["int4" if recipe == AUTO else recipe].entry)
+        # An engine dequantizes the selected experts, so they are always weight-only.
+        narrowest = Scheme(SCHEMES["int4" if recipe == AUTO else recipe].weight_format)
         return list(dict.fromkeys([narrowest, _INT8, FLOAT]))
-    if recipe != AUTO and not SCHEMES[recipe].rounds_input:
+    if recipe != AUTO and not SCHEMES[recipe].quantizes_input:
         scheme = SCHEMES[recipe]
         is_sensitive = weight.is_table or weight.is_head
         if scheme.format.element.bits == 4 and (is_sensitive or weight.kind != "matrix"):
             return [_INT8, FLOAT]
-        return [scheme, *_WIDER.get(recipe, ()), FLOAT]
+        return [scheme, *_FALLBACKS.get(recipe, ()), FLOAT]
     assert toolchain is not None
     if recipe == AUTO:
         wanted = [SCHEMES["w4a4-nvfp4"], SCHEMES["int4"], _W8A8, _FP8, _INT8]
     else:
-        wanted = [SCHEMES[recipe], *_WIDER[recipe]]
+        wanted = [SCHEMES[recipe], *_FALLBACKS[recipe]]
     if weights_only or weight.is_table or weight.is_head or group.statistics is None:
-        # Data says nothing about a layer that it never reaches, so that keeps 8 bits too.
+        # A layer that the calibration data never reaches keeps 8 bits too.
         is_unseen = group.statistics is None and not weight.is_table
         is_sensitive = is_unseen or weight.is_table or weight.is_head
-        wanted = [_INT8] if is_sensitive else [scheme for scheme in wanted if not scheme.rounds_input]
-    return [*(scheme for scheme in wanted if fuses(group, scheme, toolchain)), FLOAT]
+        wanted = [_INT8] if is_sensitive else [scheme for scheme in wanted if not scheme.quantizes_input]
+    return [*(scheme for scheme in wanted if _has_kernel(group, scheme, toolchain)), FLOAT]
 
 
-def fuses(group: Group, scheme: Scheme, toolchain: Toolchain) -> bool:
-    """Whether the target has a kernel that reads the group's weights packed."""
+def _has_kernel(group: LayerGroup, scheme: Scheme, toolchain: Toolchain) -> bool:
+    """Whether the target has a kernel that reads the group's packed weights directly."""
     return capabilities.has_type(scheme.format.family, toolchain.oldest, toolchain.rtx) and not any(
         _lacks_kernel(group, index, scheme, toolchain) for index in range(len(group.weights))
     )
 
 
-def _lacks_kernel(group: Group, index: int, scheme: Scheme, toolchain: Toolchain) -> object:
+def _lacks_kernel(group: LayerGroup, index: int, scheme: Scheme, toolchain: Toolchain) -> object:
     weight, family = group.weights[index], scheme.format.family
     shape = weight.parameter.shape
     if weight.kind != "matrix":
         return (
-            not scheme.rounds_input
+            not scheme.quantizes_input
             or capabilities.missing_kernel(family, "convolution", toolchain)
             or limits.why_convolution_stays_float(
                 shape, family, groups=weight.groups, transposed=weight.transposed
@@ -98,12 +100,14 @@ def _lacks_kernel(group: Group, index: int, scheme: Scheme, toolchain: Toolchain
         )
     if weight.layers and limits.why_matmul_stays_float(*shape):
         return True
-    if scheme.rounds_input:
+    if scheme.quantizes_input:
         return capabilities.missing_kernel(family, "matmul", toolchain)
     return scheme.format.is_microscaled or (family == "fp8" and Quirk.FOLDED_FP8 in toolchain.quirks)
 
 
-def estimate_ms(group: Group, scheme: Scheme, toolchain: Toolchain, batches: int, *, decoding: bool) -> float:
+def estimate_ms(
+    group: LayerGroup, scheme: Scheme, toolchain: Toolchain, batches: int, *, decoding: bool
+) -> float:
     """Estimate the group's time in one call of the model, from the data sheet that `report.cost` uses.
 
     The launch that every scheme needs is left out. When `decoding`, each matmul has one row.
@@ -121,17 +125,19 @@ def estimate_ms(group: Group, scheme: Scheme, toolchain: Toolchain, batches: int
     else:
         rows, inputs = group.usage.outputs / calls / channels[0], group.usage.inputs / calls
     outputs = rows * sum(channels)
-    precision = scheme.format.element.name if scheme.rounds_input else "float16"
-    input_bytes = inputs * (_bytes_for_each_value(scheme) if scheme.rounds_input else 2)
+    precision = scheme.format.element.name if scheme.quantizes_input else "float16"
+    input_bytes = inputs * (_bytes_for_each_value(scheme) if scheme.quantizes_input else 2)
     time = gpu.estimate_ms(stored + input_bytes + 2 * outputs, rows * values, precision) - LAUNCH_MS
     if scheme != FLOAT:
-        kind = "convolution" if first.kind != "matrix" else "matmul" if scheme.rounds_input else "weight-only"
-        has_epilogue = group.usage.has_bias or scheme.rounds_input
+        kind = (
+            "convolution" if first.kind != "matrix" else "matmul" if scheme.quantizes_input else "weight-only"
+        )
+        has_epilogue = group.usage.has_bias or scheme.quantizes_input
         if kind == "convolution" or (has_epilogue and group.usage.is_without_norms):
             time += gpu.estimate_ms(4 * outputs)
         else:
             time += gpu.estimate_ms(4 * outputs * _EXTRA_TRIPS[kind]) - LAUNCH_MS
-    if scheme.rounds_input and group.usage.reads_argument:
+    if scheme.quantizes_input and group.usage.reads_argument:
         time += gpu.estimate_ms(2 * inputs + input_bytes)
     return time * (calls / batches if calls else 1) + storage_ms
 

@@ -20,7 +20,7 @@ _BATCHES = 2
 def sensitivities(
     model: nn.Module, weights: Sequence[Weight], batches: Sequence[Batch]
 ) -> dict[Weight, float]:
-    """Return for each weight the outputs' relative noise for a relative noise of 1 in its layer's result.
+    """Return each weight's gain: from relative noise in its layer's output to that in the model's.
 
     The gradient of a random projection of the outputs gives that for all layers at once. A weight that no
     gradient reaches, as behind an argmax, gets the median of the others.

@@ -1,239 +1,182 @@
-"""The packed weights, input quantizers and smoothing scales of a quantized model, and how they are saved."""
+"""Applies a `QuantizationState` to a float model, and keeps it in a compiled one for `verify`."""
 
 from __future__ import annotations
 
 import copy
 import json
-import math
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trt_quant.common.context import isolated
+from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.tensors import as_bytes
-from trt_quant.data.running import device_of
+from trt_quant.data.running import float_type_of
 from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, state
-from trt_quant.formats.attach import CHANNEL_FACTORS, PACKED_SUFFIX
+from trt_quant.formats import PackedWeight, attach_input_quantizer
+from trt_quant.formats.smoothing import attach_smoothing_scales
+from trt_quant.formats.state import (
+    DESCRIPTION_ATTACHMENT,
+    MALFORMED,
+    TENSORS_ATTACHMENT,
+    QuantizationState,
+    StateSnapshot,
+)
 from trt_quant.ir.graph import clean_path
-from trt_quant.quantization import legacy, rtn
-from trt_quant.quantization.half_precision import narrow
-from trt_quant.quantization.rtn import Grid
-from trt_quant.quantization.smoothing import scaled
-from trt_quant.quantization.solver import Rounded
-from trt_quant.quantization.weights import Weight, find_weights, with_packed_weights
+from trt_quant.quantization import half_precision, legacy, rtn
+from trt_quant.quantization.weights import FLOAT_TYPES, Weight, find_weights, scaled, with_packed_weights
 from trt_quant.runtime.artifact import Artifact
 
-QUANTIZATION = "quantization.json"
-# `save` keeps the attachments in this folder only with the simulator, without which nothing verifies.
-TENSORS = "simulator/quantization.bin"
-
-_ATTRIBUTE, _VERSION = "_trt_quant_record", 2
-_FLOAT_TYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
-_STORED_TYPES = _FLOAT_TYPES | {name: getattr(torch, name) for name in ("uint8", "int64", "float8_e4m3fn")}
 _CHECKED_VALUES = 2**18
 _OTHER_MODEL = "Pass the model that was compiled."
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How to make a quantized model from a float one.
-
-    Attributes:
-        inputs: The quantizer for the first argument of each module, by its path.
-        rows: By a parameter's name, the factor that its output channels absorb.
-        columns: By a weight's name, the factor that its input channels are divided by.
-        dtype: The type that an FP32 model's float remainder becomes, if any.
-    """
-
-    packed: dict[Weight, PackedWeight] = field(default_factory=dict)
-    inputs: dict[str, InputQuantizer] = field(default_factory=dict)
-    rows: dict[str, Tensor] = field(default_factory=dict)
-    columns: dict[str, Tensor] = field(default_factory=dict)
-    dtype: torch.dtype | None = None
-
-    def with_groups(self, groups: Iterable[Rounded]) -> Plan:
-        plan = Plan({**self.packed}, {**self.inputs}, self.rows, {**self.columns}, self.dtype)
-        for rounded in groups:
-            plan.packed.update(rounded.packed)
-            plan.inputs.update(rounded.inputs)
-            plan.columns.update(rounded.columns)
-        return plan
-
-    def apply(self, model: nn.Module, weights: Iterable[Weight] = ()) -> nn.Module:
-        """Return the quantized copy. `weights` must have those that stay float and have a factor."""
-        quantized = with_packed_weights(model, {w: _another(one, w) for w, one in self.packed.items()})
-        device = device_of(model)
-        for path, quantizer in self.inputs.items():
-            # One each, so that `verify` finds them under their own paths.
-            module, quantizer = quantized.get_submodule(path), copy.deepcopy(quantizer)
-            attach_input_quantizer(module, quantizer.to(_device_within(module, device)).eval())
-        if self.dtype is not None:
-            narrow(quantized, self.dtype)
-        transposed = {weight.name for weight in weights if weight.transposed}
-        # The packed weights have their factors already, and are no parameters.
-        for path, parameter in quantized.named_parameters():
-            name = clean_path(path)
-            if name in self.rows:
-                parameter.data = scaled(parameter, self.rows[name])
-            if name in self.columns:
-                parameter.data = scaled(parameter, 1 / self.columns[name], 0 if name in transposed else 1)
-        return quantized
+def apply_state(state: QuantizationState, model: nn.Module, weights: Sequence[Weight]) -> nn.Module:
+    """Return a quantized copy of the float model, whose `find_weights` are `weights`."""
+    packed = {w: _sharing_tensors(state.weights[w.name], w) for w in weights if w.name in state.weights}
+    for weight, own in packed.items():
+        own.source_checksums = state.checksums.get(weight.name)
+    quantized = with_packed_weights(model, packed)
+    modules = _modules_of(quantized)
+    for path, quantizer in state.inputs.items():
+        module = modules[clean_path(path)]
+        device = device_of(module) or device_of(model)
+        # Each layer gets its own copy, so that `verify` finds it under the layer's path.
+        attach_input_quantizer(module, copy.deepcopy(quantizer).to(device).eval())
+    if state.dtype is not None:
+        half_precision.cast(quantized, state.dtype)
+    _smooth_float_parameters(quantized, state, {weight.name for weight in weights if weight.transposed})
+    for path in state.input_scales | state.output_scales:
+        attach_smoothing_scales(modules[path], state.input_scales.get(path), state.output_scales.get(path))
+    return quantized
 
 
-def _another(packed: PackedWeight, weight: Weight) -> PackedWeight:
-    """Return a module with the same tensors, which a trial model can move and cast as its own."""
+def _smooth_float_parameters(model: nn.Module, state: QuantizationState, transposed: set[str]) -> None:
+    """Fold the scales into norms, biases and layers that stay float. Packed weights already have them."""
+    for name, parameter in model.named_parameters():
+        path, _, leaf = clean_path(name).rpartition(".")
+        if path in state.output_scales:
+            parameter.data = scaled(parameter, state.output_scales[path])
+        if path in state.input_scales and leaf == "weight":
+            axis = 0 if clean_path(name) in transposed else 1
+            parameter.data = scaled(parameter, 1 / state.input_scales[path], axis)
+
+
+def _sharing_tensors(packed: PackedWeight, weight: Weight) -> PackedWeight:
+    """Return a new module around the same tensors, which a trial model can move and cast on its own."""
     parts = packed.payload, packed.scale, packed.global_scale, packed.offset
     parameter = weight.parameter
     return type(packed)(*parts, packed.shape, packed.format, parameter.dtype).to(parameter.device)
 
 
-def _device_within(module: nn.Module, default: torch.device) -> torch.device:
-    return next((buffer.device for buffer in module.buffers()), default)
+def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {clean_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
 
 
-def finish(model: nn.Module, weights: list[Weight], plan: Plan, recipe: str) -> nn.Module:
-    """Return the quantized copy, with a note of what its modules don't show."""
-    quantized = plan.apply(model, weights)
-    # Plain data, since pickles hold it too.
-    vars(quantized)[_ATTRIBUTE] = {
-        "format": recipe,
-        "narrowed": plan.dtype and _name_of(plan.dtype),
-        "checksums": {w.name: [_checksum(w, dtype) for dtype in _FLOAT_TYPES.values()] for w in plan.packed},
-        "factors": {
-            f"{side}/{name}": factor.cpu().numpy()
-            for side, factors in (("rows", plan.rows), ("columns", plan.columns))
-            for name, factor in factors.items()
-        },
-    }
-    for weight in weights:
-        for path in weight.layers:
-            # A quantizer applies its own factor, after the layer has got its usual input.
-            is_loose = getattr(plan.inputs.get(path), "pre_scale", None) is not None
-            factors = None if is_loose else plan.columns.get(weight.name), plan.rows.get(weight.name)
-            if any(factor is not None for factor in factors):
-                arrays = tuple(None if factor is None else factor.cpu().numpy() for factor in factors)
-                vars(quantized.get_submodule(path))[CHANNEL_FACTORS] = arrays
-    return quantized
-
-
-def attachments_of(model: Any) -> dict[str, bytes]:
-    """Return the record of a model that `quantize` made, and nothing for any other."""
-    if not isinstance(model, nn.Module) or (known := vars(unwrap(model)).get(_ATTRIBUTE)) is None:
-        return {}
-    tensors = {name: torch.from_numpy(factor) for name, factor in known["factors"].items()}
-    entries: dict[str, dict[str, Any]] = {"weights": {}, "inputs": {}}
-    for path, module in unwrap(model).named_modules(remove_duplicate=False):
-        name = clean_path(path).removesuffix(PACKED_SUFFIX)
-        if isinstance(module, PackedWeight) and name in known["checksums"]:
-            kind, more = "weights", {"checksums": known["checksums"][name]}
-        elif isinstance(module, InputQuantizer):
-            kind, name, more = "inputs", path.rpartition(".")[0], {}
-        else:
-            continue
-        entry, parts = state.describe(module)
-        entries[kind][name] = entry | more
-        tensors |= {f"{kind}/{name}/{part}": tensor for part, tensor in parts.items()}
-    listed = {name: [_name_of(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
-    record = {"format": known["format"], "version": _VERSION, "narrowed": known["narrowed"], **entries}
-    return {
-        QUANTIZATION: json.dumps({**record, "tensors": listed}).encode(),
-        TENSORS: b"".join(as_bytes(tensor).numpy().data for tensor in tensors.values()),
-    }
-
-
-def quantize_as(artifact: Artifact, model: Any) -> Any:
-    """Quantize a float model as the artifact's record says. Any other model is returned unchanged."""
-    if QUANTIZATION not in artifact.attachments or detect(model) or hasattr(model, _ATTRIBUTE):
-        return model
-    try:
-        record = json.loads(artifact.attachments[QUANTIZATION])
-        if "version" not in record:
-            return legacy.quantize_again(record, model, artifact.file_name)
-        if record["version"] != _VERSION:
-            raise ValueError(record["version"])
-        if TENSORS not in artifact.attachments:
-            raise TrtQuantError(
-                "it was saved without its network",
-                where=artifact.file_name,
-                remedy="Save it with simulator=True.",
-            )
-        with isolated():
-            weights = find_weights(model)
-            tensors = _read_tensors(record["tensors"], artifact.attachments[TENSORS])
-            return _read_plan(record, tensors, unwrap(model), weights, artifact.file_name).apply(
-                model, weights
-            )
-    except (ValueError, TypeError, LookupError) as error:
-        raise artifact.damaged(QUANTIZATION) from error
-
-
-def _read_tensors(listed: dict[str, Any], content: bytes) -> dict[str, Tensor]:
-    tensors, start = {}, 0
-    for name, (type_name, shape) in listed.items():
-        dtype = _STORED_TYPES[type_name]
-        end = start + math.prod(shape) * dtype.itemsize
-        if not start < end <= len(content):
-            raise ValueError(f"{name} is cut short")
-        tensors[name] = torch.frombuffer(bytearray(content[start:end]), dtype=dtype).reshape(shape)
-        start = end
-    return tensors
-
-
-def _read_plan(
-    record: dict[str, Any],
-    tensors: dict[str, Tensor],
-    model: nn.Module,
-    weights: list[Weight],
-    file: str | None,
-) -> Plan:
-    def within(prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): one for name, one in tensors.items() if name.startswith(prefix)}
-
-    narrowed = record["narrowed"] and _FLOAT_TYPES[record["narrowed"]]
-    plan = Plan(rows=within("rows/"), columns=within("columns/"), dtype=narrowed)
-    by_name, modules = (
-        {weight.name: weight for weight in weights},
-        dict(model.named_modules(remove_duplicate=False)),
-    )
-    for name, entry in record["weights"].items():
-        weight = by_name.get(name)
-        if weight is None or list(weight.packed_shape) != entry["shape"]:
-            raise TrtQuantError(
-                f"the model has no weight {name!r} of shape {entry['shape']}", where=file, remedy=_OTHER_MODEL
-            )
-        packed = state.weight_from(entry, within(f"weights/{name}/").__getitem__, weight.parameter.dtype)
-        if _checksum(weight, weight.parameter.dtype) not in entry["checksums"]:
-            packed = _on_the_same_grid(weight, packed, plan)
-        plan.packed[weight] = rtn.for_module(weight, packed)
-    for path, entry in record["inputs"].items():
-        if path not in modules:
-            raise TrtQuantError(f"the model has no module {path!r}", where=file, remedy=_OTHER_MODEL)
-        plan.inputs[path] = state.quantizer_from(entry, within(f"inputs/{path}/").__getitem__)
-    return plan
-
-
-def _on_the_same_grid(weight: Weight, recorded: PackedWeight, plan: Plan) -> PackedWeight:
-    """Round a weight that is not the one compiled, so that the comparison shows how it differs."""
-    values = weight.matrix(torch.device("cpu")) if weight.kind == "matrix" else weight.parameter.float().cpu()
-    if weight.name in plan.rows:
-        values = scaled(values, plan.rows[weight.name])
-    scale = recorded.scale.flatten(0, 1) if weight.is_stack else recorded.scale
-    grid = Grid(recorded.format, scale, recorded.global_scale)
-    return grid.pack(grid.nearest(values / plan.columns.get(weight.name, 1)), recorded.dtype)
+def with_checksums(state: QuantizationState, weights: Sequence[Weight]) -> QuantizationState:
+    """Add the checksums by which `verify` recognizes the float weights, in whichever type they are loaded."""
+    packed = (weight for weight in weights if weight.name in state.weights)
+    return state.replace(checksums={w.name: [_checksum(w, dtype) for dtype in FLOAT_TYPES] for w in packed})
 
 
 def _checksum(weight: Weight, dtype: torch.dtype) -> int:
-    """Return a checksum of evenly spread values, as they are once the model is loaded in this type."""
     values = weight.parameter.detach().flatten()
     return zlib.crc32(as_bytes(values[:: len(values) // _CHECKED_VALUES | 1].to(dtype)).numpy().data)
 
 
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def state_of(model: Any) -> QuantizationState | None:
+    """Return the state of a model that `quantize` or `autoquant` made; None for any other."""
+    if not isinstance(model, nn.Module):
+        return None
+    model = unwrap(model)
+    state = legacy.with_pickled_record(QuantizationState.of(model), model)
+    if half_precision.was_cast(model) and float_type_of(model) in half_precision.HALF_TYPES:
+        state = state.replace(dtype=float_type_of(model))
+    first_names: dict[PackedWeight, str] = {}
+    for name, weight in state.weights.items():
+        first_names.setdefault(weight, name)
+    # Weights with no checksum come from a checkpoint, whose float model we never saw.
+    is_ours = all(name in state.checksums for name in first_names.values())
+    if not is_ours or not (state.weights or state.output_scales or state.dtype):
+        return None
+    return state.replace(weights={name: weight for weight, name in first_names.items()})
+
+
+def with_state_of(model: Any, artifact: Artifact) -> Artifact:
+    """Keep the model's state in its artifact, so that `verify` takes the float model and needs no data."""
+    state = state_of(model)
+    return artifact.replace(quantization=state and StateSnapshot(state))
+
+
+def quantize_as(artifact: Artifact, model: Any) -> Any:
+    """Quantize a float model as the artifact's own was. Any other model is returned unchanged."""
+    was_quantized = artifact.quantization is not None or DESCRIPTION_ATTACHMENT in artifact.attachments
+    if not was_quantized or detect(model) or state_of(model):
+        return model
+    attachments = dict(artifact.attachments)
+    if artifact.quantization is not None:
+        attachments = artifact.quantization.attachments(with_tensors=True) | attachments
+    try:
+        description = json.loads(attachments[DESCRIPTION_ATTACHMENT])
+        if "version" not in description:
+            return legacy.quantize_again(description, model, artifact.file_name)
+        state = _read_state(description, attachments, artifact.file_name)
+        with isolated():
+            weights = find_weights(model)
+            return apply_state(_fitted(state, model, weights, artifact.file_name), model, weights)
+    except (*MALFORMED, safetensors.SafetensorError) as error:
+        raise artifact.damaged(DESCRIPTION_ATTACHMENT) from error
+
+
+def _read_state(description: Any, attachments: dict[str, bytes], file: str | None) -> QuantizationState:
+    is_legacy = description["version"] == legacy.RECORD_VERSION
+    content = attachments.get(legacy.RECORD_TENSORS if is_legacy else TENSORS_ATTACHMENT)
+    if content is None:
+        raise TrtQuantError(
+            "it was saved without its network", where=file, remedy="Save it with simulator=True."
+        )
+    if is_legacy:
+        return legacy.read_record(description, content)
+    return QuantizationState.deserialize(description, safetensors.torch.load(content).__getitem__)
+
+
+def _fitted(
+    state: QuantizationState, model: nn.Module, weights: Sequence[Weight], file: str | None
+) -> QuantizationState:
+    """Check a stored state against the model, and give its weights the layouts of the model's modules."""
+    state = state.replace(
+        inputs={clean_path(path): one for path, one in state.inputs.items()},
+        input_scales={clean_path(path): one for path, one in state.input_scales.items()},
+        output_scales={clean_path(path): one for path, one in state.output_scales.items()},
+    )
+    by_name, fitted = {weight.name: weight for weight in weights}, {}
+    for name, packed in state.weights.items():
+        weight = by_name.get(clean_path(name))
+        if weight is None or weight.packed_shape != packed.shape:
+            cause = f"the model has no weight {clean_path(name)!r} of shape {list(packed.shape)}"
+            raise TrtQuantError(cause, where=file, remedy=_OTHER_MODEL)
+        if _checksum(weight, weight.parameter.dtype) not in state.checksums[name]:
+            packed = _requantized(weight, packed, state)
+        fitted[weight.name] = rtn.for_module(weight, packed)
+    modules = _modules_of(unwrap(model))
+    for path in (*state.inputs, *state.input_scales, *state.output_scales):
+        if path not in modules:
+            raise TrtQuantError(f"the model has no module {path!r}", where=file, remedy=_OTHER_MODEL)
+    return state.replace(weights=fitted)
+
+
+def _requantized(weight: Weight, stored: PackedWeight, state: QuantizationState) -> PackedWeight:
+    """Round a weight that differs from the compiled one with the stored scales, so that `verify` sees it."""
+    values = weight.matrix(CPU) if weight.kind == "matrix" else weight.parameter.float().cpu()
+    if weight.path in state.output_scales:
+        values = scaled(values, state.output_scales[weight.path])
+    smoothing = state.input_scales.get(weight.path, getattr(state.inputs.get(weight.path), "pre_scale", None))
+    scale = stored.scale.flatten(0, 1) if weight.is_stack else stored.scale
+    scales = rtn.WeightScales(stored.format, scale, stored.global_scale)
+    return scales.pack(scales.nearest(values if smoothing is None else values / smoothing), stored.dtype)

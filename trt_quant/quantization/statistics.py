@@ -1,7 +1,7 @@
 """Statistics of a layer's inputs, and the choice of amax from a histogram.
 
-A bin is the upper half of a float's bits. So bins are under 1% wide at any magnitude, never need resizing,
-and fill the same way in any order of batches.
+A histogram's bin is the upper 16 bits of a float. So bins are under 1% wide at any magnitude, never need
+resizing, and don't depend on the order of the batches.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def _magnitude(bins: Tensor) -> Tensor:
 
 
 class Statistics:
-    """The largest magnitudes of an input, and for a matmul its Gram matrix and some rows that are not in it.
+    """An input's amax. For a matmul also its Gram matrix (GPTQ's Hessian), and some held-out rows.
 
     Attributes:
         amax: For each channel of a matmul's input; one number for a convolution's.
@@ -79,7 +79,7 @@ class Statistics:
         if not self.amax.square().isfinite().all():
             raise TrtQuantError(
                 "its input holds NaN or infinity",
-                where=self._weight.module_name,
+                where=self._weight.path or "(model)",
                 remedy="Calibrate on finite data, or load the model in a wider type.",
             )
         if self._weight.kind != "matrix":
@@ -96,7 +96,7 @@ class Statistics:
 
     @property
     def sample(self) -> Tensor:
-        """The rows on which to judge a rounding. With too few to hold any out, each channel stands alone."""
+        """The held-out rows. If there are none, one row for each channel, with its amax."""
         if not sum(map(len, self._held)):
             return torch.diag(self.amax)
         self._held = [torch.cat(self._held)]

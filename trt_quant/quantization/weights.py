@@ -22,7 +22,7 @@ from trt_quant.targets import limits
 
 Kind = Literal["matrix", "convolution"]
 
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
@@ -32,7 +32,7 @@ class Weight:
 
     Attributes:
         name: Its path in the first module that holds it.
-        holders: Each module's path, with its name for the parameter.
+        holders: The path of each module that has it, and the parameter's name there.
         transposed: Whether its inputs come first, as in GPT-2's ``Conv1D``.
         layers: The paths of the holders that multiply their first argument by it.
         is_head: Whether it computes the model's logits or other final output.
@@ -49,12 +49,13 @@ class Weight:
     groups: int = 1
 
     @property
-    def module_name(self) -> str:
-        return self.name.rpartition(".")[0] or "(model)"
+    def path(self) -> str:
+        """The path of the first module that holds it."""
+        return self.name.rpartition(".")[0]
 
     @property
     def is_stack(self) -> bool:
-        """Whether it holds the matrices of all experts of a mixture."""
+        """Whether it stacks the matrices of a mixture of experts."""
         return self.kind == "matrix" and self.parameter.dim() == 3
 
     @property
@@ -87,13 +88,13 @@ def find_weights(model: nn.Module) -> list[Weight]:
     uses: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}
     for path, module in unwrap(model).named_modules():
         for name, parameter in module._parameters.items():
-            # An adapter is small, and may be swapped for another.
+            # LoRA adapters stay float: they are small, and may be swapped.
             if parameter is not None and not {"lora_A", "lora_B"} & set(path.split(".")):
                 uses.setdefault(parameter, []).append((path, module, name))
     weights, head = [], _head_of(unwrap(model))
     for tensor, users in uses.items():
         layout = next((found for _, module, name in users if (found := _layout(module, name))), None)
-        if layout and tensor.dtype in _FLOAT_TYPES and not nn.parameter.is_lazy(tensor) and tensor.numel():
+        if layout and tensor.dtype in FLOAT_TYPES and not nn.parameter.is_lazy(tensor) and tensor.numel():
             holders = tuple((path, name) for path, _, name in users)
             name = clean_path(".".join(holders[0])).lstrip(".")
             is_table = any(isinstance(module, nn.Embedding) for _, module, _ in users)
@@ -154,10 +155,12 @@ def _checked(weight: Weight) -> Weight:
 
 def copy_model(model: nn.Module, shared: list[Weight]) -> tuple[nn.Module, dict[Weight, Tensor]]:
     """Copy the model, in eval mode. Also return the copy's parameters for `shared`, which are not cloned."""
-    twins: dict[Weight, Tensor] = {w: nn.Parameter(w.parameter.detach(), requires_grad=False) for w in shared}
+    parameters: dict[Weight, Tensor] = {
+        w: nn.Parameter(w.parameter.detach(), requires_grad=False) for w in shared
+    }
     try:
         with EXCLUSIVE:
-            duplicate = copy.deepcopy(unwrap(model), {id(w.parameter): twin for w, twin in twins.items()})
+            duplicate = copy.deepcopy(unwrap(model), {id(w.parameter): own for w, own in parameters.items()})
     except Exception as error:
         raise TrtQuantError(
             f"it can't be copied ({type(error).__name__}: {error})",
@@ -166,7 +169,7 @@ def copy_model(model: nn.Module, shared: list[Weight]) -> tuple[nn.Module, dict[
         ) from error
     for module in duplicate.modules():
         module.training = False
-    return duplicate, twins
+    return duplicate, parameters
 
 
 def with_packed_weights(model: nn.Module, packed: Mapping[Weight, PackedWeight]) -> nn.Module:
@@ -175,3 +178,9 @@ def with_packed_weights(model: nn.Module, packed: Mapping[Weight, PackedWeight])
         for path, name in weight.holders:
             attach_weight(duplicate.get_submodule(path), replacement.eval(), name)
     return duplicate
+
+
+def scaled(parameter: Tensor, scales: Tensor, axis: int = 0) -> Tensor:
+    """Multiply along an axis in FP32, and return the result in the parameter's own type."""
+    scales = scales.to(parameter.device, torch.float32).reshape(-1, *[1] * (parameter.dim() - 1 - axis))
+    return (parameter.detach().float() * scales).to(parameter.dtype)

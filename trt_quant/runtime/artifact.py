@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trt_quant.errors import TrtQuantError
+from trt_quant.formats.state import StateSnapshot
 from trt_quant.report.report import Report
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Program
@@ -48,6 +49,7 @@ class Artifact:
         attachments: Named blobs, such as a tokenizer's files.
         libraries: For a loaded file, the versions that compiled it.
         file_name: For a loaded file, its name, which errors give.
+        quantization: The state of a model from `quantize`. Saving turns it into attachments.
     """
 
     programs: Mapping[str, Program]
@@ -56,6 +58,7 @@ class Artifact:
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     libraries: Mapping[str, str] | None = None
     file_name: str | None = None
+    quantization: StateSnapshot | None = None
 
     @property
     def main(self) -> Program:

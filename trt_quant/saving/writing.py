@@ -36,6 +36,8 @@ def save(artifact: Artifact, path: FilePath, simulator: bool, *, durable: bool =
         for name, content in artifact.attachments.items()
         if simulator or not name.startswith("simulator/")
     }
+    if artifact.quantization is not None:
+        attachments |= artifact.quantization.attachments(with_tensors=simulator)
     if artifact.language_model is not None:
         attachments = {LANGUAGE_MODEL: json.dumps(vars(artifact.language_model)).encode(), **attachments}
     with replacing(path, durable=durable) as stream, zipfile.ZipFile(stream, "w") as zipped:

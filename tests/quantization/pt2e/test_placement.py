@@ -10,7 +10,7 @@ from trt_quant.targets import capabilities
 from trt_quant.upstream.toolchain import choose_toolchain
 
 both_formats = pytest.mark.parametrize("format", ["int8", "fp8"])
-ptq_and_qat = pytest.mark.parametrize("qat", [False, True], ids=["ptq", "qat"])
+int8_and_slowly_fp8 = pytest.mark.parametrize("format", ["int8", pytest.param("fp8", marks=pytest.mark.slow)])
 
 
 def expected_mode(format, operation):
@@ -30,9 +30,15 @@ def compiled_soundly(graph, *inputs):
     return compiled
 
 
-@pytest.mark.one_in(4)
-@both_formats
-@ptq_and_qat
+@pytest.mark.parametrize(
+    ("format", "qat"),
+    [
+        pytest.param("int8", False, id="int8-ptq", marks=pytest.mark.slow),
+        pytest.param("fp8", False, id="fp8-ptq"),
+        pytest.param("int8", True, id="int8-qat", marks=pytest.mark.slow),
+        pytest.param("fp8", True, id="fp8-qat", marks=pytest.mark.slow),
+    ],
+)
 def test_residual_blocks(format, qat):
     model, x = nn.Sequential(Block(32, 32), Block(32, 48)), torch.randn(4, 32, 8, 8)
     graph = quantized(model, x, format=format, qat=qat)
@@ -52,8 +58,7 @@ def test_the_skip_of_a_linear_layer_is_quantized_only_where_the_sum_is(between, 
     assert modes(compiled_soundly(graph, x)) == ["native"] * 2
 
 
-@pytest.mark.one_in(3)
-@both_formats
+@int8_and_slowly_fp8
 @pytest.mark.parametrize(
     ("layer", "weight_shape", "axis", "input_shape"),
     [
@@ -82,8 +87,7 @@ def test_weights_have_a_symmetric_scale_for_each_output(format, layer, weight_sh
     assert entry.input_format == f"{format} per tensor"
 
 
-@pytest.mark.one_in(3)
-@both_formats
+@int8_and_slowly_fp8
 @pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1)], ids=str)
 def test_concatenation_and_pooling_share_one_scale(format, pool):
     model = Function(
@@ -161,8 +165,7 @@ def test_a_transformer_layer_with_dynamic_shapes():
     assert_verified(graph, compiled, x[:, :33])
 
 
-@pytest.mark.one_in(3)
-@both_formats
+@int8_and_slowly_fp8
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_float_type(format, dtype):
     model, x = mlp(64, 64, 32, dtype=dtype), torch.randn(8, 64, dtype=dtype)

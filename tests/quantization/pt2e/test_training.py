@@ -67,7 +67,6 @@ def test_training_rounds_and_passes_gradients_through(format):
     assert all(parameter.grad.any() for parameter in graph.parameters())
 
 
-@pytest.mark.one_in(2)
 @both_formats
 def test_converting_keeps_what_was_trained(format):
     """An unusual epsilon and negative gains, which a careless fold gets wrong."""

@@ -8,7 +8,7 @@ from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.methods.base import Method
 from trt_quant.checkpoints.methods.compressed_tensors import CompressedTensors
 from trt_quant.checkpoints.methods.fp8 import Fp8
-from trt_quant.checkpoints.methods.gptq_awq import AutoRound, Awq, Gptq
+from trt_quant.checkpoints.methods.gptq_awq import AutoRound, AwqLayout, GptqLayout
 from trt_quant.checkpoints.methods.modelopt import ModelOpt
 from trt_quant.checkpoints.methods.mxfp4 import Mxfp4
 from trt_quant.checkpoints.methods.own_layout import OwnLayout
@@ -20,10 +20,10 @@ __all__ = ["Method", "choose_method"]
 
 _FROM_CONFIG: dict[str, Callable[[Settings], Method]] = {
     "auto-round": AutoRound,
-    "awq": Awq,
+    "awq": AwqLayout,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
-    "gptq": Gptq,
+    "gptq": GptqLayout,
     "trt-quant": OwnLayout,
     "intel/auto-round": AutoRound,
     "mxfp4": Mxfp4,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.checkpoints.config import Settings
+from trt_quant.checkpoints.folder import STATE_FILE
 from trt_quant.checkpoints.methods.base import (
     Method,
     QuantizedLayer,
@@ -14,7 +15,7 @@ from trt_quant.checkpoints.methods.base import (
     unpack,
     words_for,
 )
-from trt_quant.checkpoints.methods.own_layout import TABLES
+from trt_quant.checkpoints.state_file import read_state
 from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.formats import (
     FP4,
@@ -203,11 +204,11 @@ class CompressedTensors(Method):
         super().__init__()
         self._schemes = Schemes(settings)
         self.quantizes_kv_cache = self._schemes.quantizes_kv_cache
-        self._tables = Settings.read_if_present(settings.file.parent, TABLES)
+        self._tables = read_state(settings.file.parent).table_scales
 
     def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
-        if self._tables and layer.name in self._tables.values and "weight" in layer:
-            return {"weight": LayerQuantization(_packed_again(layer, self._tables.child(layer.name)))}
+        if layer.name in self._tables and "weight" in layer:
+            return {"weight": LayerQuantization(_packed_again(layer, *self._tables[layer.name]))}
         if not (layer.has_codes() or "weight_packed" in layer or "weight_scale" in layer):
             return {}
         scheme = self._schemes.of(layer)
@@ -244,21 +245,19 @@ class CompressedTensors(Method):
         )
 
 
-def _packed_again(layer: QuantizedLayer, entry: Settings) -> PackedWeight:
-    """Recover the codes of a table that `save_checkpoint` stored as floats, from its scales."""
-    values = layer.take("weight", layer.matrix_shape)
-    format = Format(FP8 if entry.get("element", str) == FP8.name else INT8, PER_ROW)
-    numbers = entry.get("scale", list)
-    if len(numbers) == len(values) and all(type(number) is float for number in numbers):
-        scale = torch.tensor(numbers)[:, None]
-        codes = arithmetic.to_codes(values, scale, None, format)
-        narrow = scale.to(values.dtype)
+def _packed_again(layer: QuantizedLayer, element: Element, scale: Tensor) -> PackedWeight:
+    """Recover the codes of a table that `save_checkpoint` stored dequantized, from its row scales."""
+    values, format = layer.take("weight", layer.matrix_shape), Format(element, PER_ROW)
+    if scale.numel() == len(values):
+        scale = scale.float().reshape(-1, 1)
+        codes, narrow = arithmetic.to_codes(values, scale, None, format), scale.to(values.dtype)
         weight = PackedWeight.from_codes(
             codes, narrow if narrow.float().equal(scale) else scale, format, values.dtype
         )
         if weight().equal(values):
             return weight
-    raise entry.error("scale", "does not belong to the stored weight", "Remove this file, or save again.")
+    remedy = f"Save the model again, or remove {STATE_FILE} or table_scales.json."
+    raise layer.error("weight", "does not match the scales that were saved beside it", remedy)
 
 
 def _weight(layer: QuantizedLayer, args: Settings) -> tuple[PackedWeight, Tensor | None]:

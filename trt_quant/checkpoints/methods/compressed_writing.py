@@ -8,56 +8,91 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_quant.checkpoints.methods.own_layout import Layout, Packed, block_quantizers, packed_parameters
-from trt_quant.formats import FP4, PER_ROW, Format, InputQuantizer, PackedWeight
+from trt_quant.checkpoints.skeleton import was_conv1d
+from trt_quant.formats import (
+    FP4,
+    FP8,
+    INT4,
+    INT8,
+    NVFP4,
+    PER_ROW,
+    PER_TENSOR,
+    Format,
+    InputQuantizer,
+    PackedWeight,
+    RuntimeScale,
+)
+from trt_quant.formats.state import QuantizationState
+
+_PER_CHANNEL = (Format(INT8, PER_ROW), Format(FP8, PER_ROW))
 
 
-def layout_of(model: Any) -> Layout | None:
-    """Return the layout, or None if it can't express the model."""
-    packed, head = list(packed_parameters(model)), model.get_output_embeddings()
-    # Other readers expect tables and the head as floats. Their scales let ours pack them again.
-    tables = [one for one in packed if isinstance(one.module, nn.Embedding) or one.module is head]
-    layers = [one for one in packed if one not in tables]
-    is_expressible = all(map(_is_plain_layer, layers)) and all(map(_is_plain_table, tables))
-    if not layers or not is_expressible or block_quantizers(model):
-        return None
+def tables_of(model: Any, state: QuantizationState) -> dict[str, PackedWeight]:
+    """Return the packed embeddings and head, which other readers expect as floats."""
+    head = model.get_output_embeddings()
+    modules = {name: model.get_submodule(_path(name)) for name in state.weights}
+    return {n: state.weights[n] for n, one in modules.items() if isinstance(one, nn.Embedding) or one is head}
+
+
+def can_express(model: Any, state: QuantizationState) -> bool:
+    tables = tables_of(model, state)
+    layers = {name: weight for name, weight in state.weights.items() if name not in tables}
+    return (
+        bool(layers)
+        and state.inputs.keys() <= set(map(_path, layers))
+        and not any(map(was_conv1d, model.modules()))
+        and all(type(weight) is PackedWeight and weight.format in _PER_CHANNEL for weight in tables.values())
+        and all(
+            name.endswith(".weight")
+            and isinstance(model.get_submodule(_path(name)), nn.Linear)
+            and _can_express_layer(weight, state.inputs.get(_path(name)))
+            for name, weight in layers.items()
+        )
+    )
+
+
+def _can_express_layer(weight: PackedWeight, quantizer: InputQuantizer | None) -> bool:
+    format, columns = weight.format, weight.shape[1]
+    is_nvfp4 = format == NVFP4 and weight.global_scale is not None
+    is_int4 = format == Format(INT4, (1, format.block[-1])) and format.is_blocked
+    if not (format in _PER_CHANNEL or is_nvfp4 or is_int4) or columns % max(format.block[-1], 1):
+        return False
+    if quantizer is None:
+        # Integer codes are packed into 32-bit words.
+        return not format.element.is_integer or columns % 8 == 0
+    if is_int4 or quantizer.pre_scale is not None or quantizer.order is not None:
+        return False
+    if is_nvfp4:
+        return quantizer.format == format.replace(runtime=True) and quantizer.scale is not None
+    rule = RuntimeScale(divisor=(format.high - format.low) / 2, in_input_type=True)
+    is_per_token = (quantizer.format, quantizer.rule) == (format.replace(runtime=True), rule)
+    return is_per_token or quantizer.format == format.replace(block=PER_TENSOR)
+
+
+def layout_of(model: Any, state: QuantizationState) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the ``quantization_config`` and the tensors for a state that it `can_express`."""
+    tables = tables_of(model, state)
+    layers = {_path(name): weight for name, weight in state.weights.items() if name not in tables}
     groups: dict[str, dict[str, Any]] = {}
-    tensors = {f"{one.path}.weight": one.weight() for one in tables if not one.is_tied}
-    for one in layers:
-        scheme = _scheme(one.weight.format, one.quantizer)
-        groups.setdefault(json.dumps(scheme), {**scheme, "targets": []})["targets"].append(one.path)
-        tensors |= {
-            f"{one.path}.{part}": value.clone() for part, value in _tensors(one, scheme["format"]).items()
-        }
-    layouts, quantized = {group["format"] for group in groups.values()}, {one.path for one in layers}
+    tensors = {name: weight() for name, weight in tables.items()}
+    for path, weight in layers.items():
+        scheme = _scheme(weight.format, state.inputs.get(path))
+        groups.setdefault(json.dumps(scheme), {**scheme, "targets": []})["targets"].append(path)
+        parts = _tensors(weight, state.inputs.get(path), scheme["format"])
+        tensors |= {f"{path}.{part}": tensor for part, tensor in parts.items()}
+    layouts = {group["format"] for group in groups.values()}
     settings = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups.values())},
-        "ignore": [
-            p for p, one in model.named_modules() if isinstance(one, nn.Linear) and p not in quantized
-        ],
+        "ignore": [p for p, one in model.named_modules() if isinstance(one, nn.Linear) and p not in layers],
     }
-    scales = {one.path: _table(one.weight) for one in tables if not one.is_tied}
-    return Layout(settings, tensors, scales)
+    return settings, tensors
 
 
-def _is_plain_layer(one: Packed) -> bool:
-    format, quantizer = one.weight.format, one.quantizer
-    if not isinstance(one.module, nn.Linear) or one.parameter != "weight" or one.is_tied:
-        return False
-    fits_words = not format.element.is_integer or quantizer is not None or one.weight.shape[1] % 8 == 0
-    has_whole_blocks = one.weight.shape[1] % max(format.block[-1], 1) == 0
-    return fits_words and has_whole_blocks and (quantizer is None or quantizer.pre_scale is None)
-
-
-def _is_plain_table(one: Packed) -> bool:
-    return one.weight.format.block == PER_ROW and one.quantizer is None and type(one.weight) is PackedWeight
-
-
-def _table(weight: PackedWeight) -> dict[str, Any]:
-    return {"element": weight.format.element.name, "scale": weight.scale.flatten().tolist()}
+def _path(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _scheme(format: Format, quantizer: InputQuantizer | None) -> dict[str, Any]:
@@ -85,9 +120,8 @@ def _scheme(format: Format, quantizer: InputQuantizer | None) -> dict[str, Any]:
     }
 
 
-def _tensors(one: Packed, layout: str) -> dict[str, Tensor]:
-    weight, rows = one.weight, one.weight.shape[0]
-    input_scale = None if one.quantizer is None else one.quantizer.scale
+def _tensors(weight: PackedWeight, quantizer: InputQuantizer | None, layout: str) -> dict[str, Tensor]:
+    rows, input_scale = weight.shape[0], None if quantizer is None else quantizer.scale
     tensors = {"weight_scale": weight.scale}
     if weight.format.element == FP4:
         assert weight.global_scale is not None

@@ -31,7 +31,7 @@ _LAYOUTS |= dict.fromkeys(("auto_round", "gptqmodel", "exllamav2", "tritonv2"), 
 _REMEDY = "Export integer weights with float activations, or use the format llm_compressor."
 
 
-class Gptq(Method):
+class GptqLayout(Method):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
@@ -81,7 +81,7 @@ class Gptq(Method):
         return (unpack(words, bits, count) + 1) % 2**bits
 
 
-class Awq(Method):
+class AwqLayout(Method):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         remedy = 'Use a 4-bit checkpoint in the "gemm" layout.'
@@ -167,8 +167,8 @@ class AutoRound(Method):
         _check_scheme(own)
         values = {key: own.values.get(key) for key in ("bits", "group_size")}
         if self._layout == "awq":
-            return Awq(Settings(own.file, values, own.prefix)).read(layer)
-        return Gptq(Settings(own.file, values | {"format": self._layout}, own.prefix)).read(layer)
+            return AwqLayout(Settings(own.file, values, own.prefix)).read(layer)
+        return GptqLayout(Settings(own.file, values | {"format": self._layout}, own.prefix)).read(layer)
 
     def _settings_for(self, layer: QuantizedLayer) -> Settings:
         """Return the settings with the layer's entry of ``extra_config``, by name or else by pattern."""

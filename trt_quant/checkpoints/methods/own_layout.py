@@ -1,12 +1,9 @@
-"""trt_quant's own layout, for what compressed-tensors can't express: each layer's buffers as they are."""
+"""trt_quant's own layout, for what compressed-tensors can't express: a serialized `QuantizationState`."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trt_quant.checkpoints.config import Settings
@@ -17,87 +14,17 @@ from trt_quant.detection.experts.packed import as_expert_weights
 from trt_quant.detection.experts.routed import is_experts
 from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, state
-from trt_quant.formats.attach import PACKED_SUFFIX
+from trt_quant.formats import attach_input_quantizer
+from trt_quant.formats.state import MALFORMED, QuantizationState, read_block, read_layer
 
-NAME, _VERSION = "trt-quant", 1
-TABLES = "table_scales.json"
-"""Beside a compressed-tensors checkpoint: the scales of the tables and heads that it stores as floats."""
+_VERSION = 1
 
 
-class Layout(NamedTuple):
-    """The ``quantization_config``, the tensors of the packed weights, and the content of `TABLES`."""
-
-    settings: dict[str, Any]
-    tensors: dict[str, Tensor]
-    tables: dict[str, Any]
-
-
-class Packed(NamedTuple):
-    """A packed parameter of a module. `is_tied` says that the loader takes it from another module."""
-
-    path: str
-    module: nn.Module
-    parameter: str
-    weight: PackedWeight
-    quantizer: InputQuantizer | None
-    is_tied: bool
-
-
-def ties_of(model: nn.Module) -> dict[str, str]:
-    """Return the source of each tied weight. diffusers ties none."""
-    return getattr(model, "all_tied_weights_keys", {})
-
-
-def packed_parameters(model: Any) -> Iterator[Packed]:
-    for path, module in model.named_modules(remove_duplicate=False):
-        for child, weight in module._modules.items():
-            if isinstance(weight, PackedWeight):
-                parameter = child.removesuffix(PACKED_SUFFIX)
-                source = ties_of(model).get(f"{path}.{parameter}")
-                holder, _, name = (source or "").rpartition(".")
-                is_tied = (
-                    bool(source) and model.get_submodule(holder)._modules.get(name + PACKED_SUFFIX) is weight
-                )
-                yield Packed(path, module, parameter, weight, module._modules.get("input_quantizer"), is_tied)
-
-
-def block_quantizers(model: nn.Module) -> dict[str, InputQuantizer]:
-    """Return the quantizers at the entry of modules with no weight of their own, such as residual blocks."""
-    return {
-        path: quantizer
-        for path, module in model.named_modules()
-        if isinstance(quantizer := module._modules.get("input_quantizer"), InputQuantizer)
-        and f"weight{PACKED_SUFFIX}" not in module._modules
-    }
-
-
-def layout_of(model: Any) -> Layout:
-    layers: dict[str, dict[str, Any]] = {}
-    tensors: dict[str, Tensor] = {}
-    blocks = {}
-    for one in packed_parameters(model):
-        entry, parts = state.describe(one.weight)
-        if one.quantizer is not None:
-            entry["input"], own = state.describe(one.quantizer)
-            parts |= {f"input_{part}": tensor for part, tensor in own.items()}
-        elif one.is_tied:
-            continue
-        layers.setdefault(one.path, {})[one.parameter] = entry
-        tensors |= {
-            f"{one.path}.{_key(one.parameter, part)}": tensor.clone() for part, tensor in parts.items()
-        }
-    for path, quantizer in block_quantizers(model).items():
-        entry, parts = state.describe(quantizer)
-        blocks[path] = {**entry, "values": {part: tensor.tolist() for part, tensor in parts.items()}}
-    return Layout(
-        {"quant_method": NAME, "version": _VERSION, "layers": layers, "blocks": blocks}, tensors, {}
-    )
-
-
-def _key(parameter: str, part: str) -> str:
-    # Flat bytes under the weight's own name make other loaders fail on its shape, and not compute nonsense.
-    return parameter if part == "payload" else f"{parameter}_{part}"
+def layout_of(state: QuantizationState) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the ``quantization_config`` and the tensors for the state's weights and input quantizers."""
+    description, tensors = QuantizationState(state.weights, state.inputs).serialize()
+    entries = {key: description[key] for key in ("layers", "blocks")}
+    return {"quant_method": "trt-quant", "version": _VERSION, **entries}, tensors
 
 
 class OwnLayout(Method):
@@ -118,29 +45,22 @@ class OwnLayout(Method):
             as_linear(modules[path])
         for path, entry in self._blocks.values.items():
             try:
-                values = {part: torch.tensor(numbers) for part, numbers in entry["values"].items()}
-                attach_input_quantizer(modules[path], state.quantizer_from(entry, values.__getitem__))
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                attach_input_quantizer(modules[path], read_block(entry))
+            except MALFORMED as error:
                 raise self._blocks.error(path, f"can't be read ({first_line(error)})") from error
 
     def read(self, layer: QuantizedLayer) -> dict[str, LayerQuantization]:
-        recipes = {}
+        found = {}
         for parameter, entry in self._layers.child(layer.name).values.items():
-
-            def take(part: str, side: str = "", parameter: str = parameter) -> Tensor:
-                return layer.take(_key(parameter, side + part))
-
             try:
-                weight = state.weight_from(entry, take, torch.float32)
-                given = entry.get("input")
-                quantizer = given and state.quantizer_from(given, functools.partial(take, side="input_"))
+                weight, quantizer = read_layer(entry, parameter, layer.take)
             except TrtQuantError as error:
                 raise error if error.where else layer.error(parameter, f"is unfit: {error.cause}") from None
-            except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            except MALFORMED as error:
                 raise self._layers.error(layer.name, f"can't be read ({first_line(error)})") from error
             if is_experts(layer.module):
                 weight = as_expert_weights(
                     weight, weight.shape[0], transposed=bool(layer.module.is_transposed)
                 )
-            recipes[parameter] = LayerQuantization(weight, quantizer)
-        return recipes
+            found[parameter] = LayerQuantization(weight, quantizer)
+        return found

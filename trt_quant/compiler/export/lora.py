@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats.attach import CHANNEL_FACTORS
+from trt_quant.formats.smoothing import smoothing_scales_of
 from trt_quant.ir.graph import clean_path
 from trt_quant.saving.lora import Slot
 
@@ -36,9 +36,9 @@ class SwappableLora(nn.Module):
     def __init__(self, weights: Callable[[], tuple[Tensor, Tensor]], layer: nn.Module) -> None:
         super().__init__()
         self.weights, dtype = weights, _shape_of(layer)[2]
-        inputs, outputs = vars(layer).get(CHANNEL_FACTORS, (None, None))
-        self.register_buffer("before", None if inputs is None else torch.tensor(1 / inputs, dtype=dtype))
-        self.register_buffer("after", None if outputs is None else torch.tensor(outputs, dtype=dtype))
+        inputs, outputs = smoothing_scales_of(layer)
+        self.register_buffer("before", None if inputs is None else (1 / inputs).to(dtype))
+        self.register_buffer("after", None if outputs is None else outputs.to(dtype))
 
     def forward(self, values: Tensor) -> Tensor:
         down, up = self.weights()

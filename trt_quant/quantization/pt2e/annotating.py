@@ -1,4 +1,4 @@
-"""The quantizer: it writes a `Plan` into the graph as torchao's annotations."""
+"""The quantizer: it writes a `Placement` into the graph as torchao's annotations."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trt_quant.ir.graph import module_name
 from trt_quant.ir.operators import CONVOLUTIONS, operator_of
 from trt_quant.quantization.pt2e import observers
 from trt_quant.quantization.pt2e.config import SETTINGS, Config, check_keys
-from trt_quant.quantization.pt2e.planning import Edge, Plan, Rounding
+from trt_quant.quantization.pt2e.placement import Edge, Placement, Rounding
 
 _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _OVERLOAD = "trt_quant_overload"
@@ -66,8 +66,8 @@ class TensorRTQuantizer(Quantizer):
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         self._config.check_rules_apply(model.graph)
-        plan, training = Plan(model.graph, self._config), _is_preparing_qat()
-        if not plan.edges:
+        placement, training = Placement(model.graph, self._config), _is_preparing_qat()
+        if not placement.edges:
             warnings.warn(
                 "TensorRTQuantizer found no layer to quantize. It leaves grouped convolutions and layers "
                 'narrower than 16 in float, unless `modules` gives them a format: {"name": "int8"}.',
@@ -75,20 +75,22 @@ class TensorRTQuantizer(Quantizer):
                 stacklevel=2,
             )
         # An earlier quantizer in a composition keeps its nodes.
-        taken = {node for _, node in plan.edges if Q_ANNOTATION_KEY in node.meta}
+        taken = {node for _, node in placement.edges if Q_ANNOTATION_KEY in node.meta}
         first_edges: dict[object, Edge] = {}
-        for edge in sorted((edge for edge in plan.edges if edge[1] not in taken), key=lambda edge: edge[1]):
+        for edge in sorted(
+            (edge for edge in placement.edges if edge[1] not in taken), key=lambda edge: edge[1]
+        ):
             operand, node = edge
-            first = first_edges.setdefault(plan.scale_of(edge), edge)
+            first = first_edges.setdefault(placement.scale_of(edge), edge)
             annotation = node.meta.setdefault(
                 Q_ANNOTATION_KEY, QuantizationAnnotation(allow_implicit_sharing=False, _annotated=True)
             )
             annotation.input_qspec_map[operand] = (
-                _spec(plan.edges[edge], module_name(node), training)
+                _spec(placement.edges[edge], module_name(node), training)
                 if first is edge
                 else SharedQuantizationSpec(first)
             )
-        if training and plan.edges:
+        if training and placement.edges:
             _keep_batch_norms_apart(model.graph)
         return model
 

@@ -15,7 +15,7 @@ from torchao.quantization import quant_primitives  # noqa: F401  (registers the 
 from trt_quant.formats import FP8, Format
 from trt_quant.ir.graph import fake_of, named_arguments
 from trt_quant.ir.operators import CONVOLUTIONS, aten, operator_of
-from trt_quant.quantization.pt2e.planning import is_transposed
+from trt_quant.quantization.pt2e.placement import is_transposed
 
 _FOLDED = "trt_quant_folded_batch_norms"
 

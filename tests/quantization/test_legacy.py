@@ -1,16 +1,15 @@
-"""One rounding, whatever is installed, and it is as good as torchao's."""
+"""The rounders that earlier releases' files and TorchServe archives need."""
 
 import copy
-import sys
 
 import pytest
 import torch
 from torchao import quantization as ao
 
 from tests.helpers.language_models import IDS, causal
-from tests.helpers.support import decibels, mlp
-from trt_quant import TrtQuantError, quantize
-from trt_quant.quantization.legacy import quantize_linear_layers
+from tests.helpers.support import assert_simulates, build, decibels, mlp
+from trt_quant import TrtQuantError
+from trt_quant.quantization.legacy import quantize_linear_layers, quantize_uniformly
 from trt_quant.serving.torchserve import RECIPES
 
 TORCHAO = {
@@ -19,15 +18,6 @@ TORCHAO = {
     "fp8-weight-only": ao.Float8WeightOnlyConfig(set_inductor_config=False),
     "int4-weight-only": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
 }
-
-
-@pytest.mark.parametrize("family", ["int8", "fp8", "int4", "nvfp4"])
-def test_the_codes_do_not_depend_on_torchao(family, monkeypatch):
-    model = causal().half()
-    with_it = quantize(model, family)
-    monkeypatch.setitem(sys.modules, "torchao", None)
-    without = quantize(model, family)
-    assert torch.equal(*(one.model.layers[0].mlp.up_proj.weight for one in (with_it, without)))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -58,3 +48,10 @@ def test_a_servers_recipe_keeps_a_row_of_zeros():
     weight = quantize_linear_layers(model, "int8")[0].weight
     assert not weight[3].any()
     assert decibels(model[0].weight, weight) > 40
+
+
+@pytest.mark.parametrize(("inputs", "block"), [(256, 128), (576, 64), (96, 32), (100, 32)])
+def test_uniform_int4_prefers_a_block_that_divides(inputs, block):
+    quantized, x = quantize_uniformly(mlp(inputs, 32), "int4"), torch.randn(4, inputs)
+    assert quantized[0].weight_packed.format.block == (1, block)
+    assert_simulates(quantized, build(quantized, x), x)

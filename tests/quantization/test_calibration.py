@@ -1,6 +1,6 @@
 """Each block's statistics must be those of the whole model's run, however the blocks are wired."""
 
-import gc
+import weakref
 
 import pytest
 import torch
@@ -12,9 +12,8 @@ from trt_quant import quantize
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import Batch
 from trt_quant.quantization.calibration import Calibration
-from trt_quant.quantization.half_precision import Peak
-from trt_quant.quantization.smoothing import Producers
-from trt_quant.quantization.statistics import Statistics
+from trt_quant.quantization.folding import FoldTargets
+from trt_quant.quantization.half_precision import PeakActivation
 from trt_quant.quantization.weights import find_weights
 
 
@@ -57,9 +56,11 @@ def from_outside(self, x):
     return chain(self, self.blocks[1][0](5 * x))
 
 
-def parts_of(model, batches):
-    calibration = Calibration(model, find_weights(model), [Batch((x,), {}) for x in batches], Peak())
-    return calibration, calibration.parts(Progress())
+def blocks_of(model, batches):
+    calibration = Calibration(
+        model, find_weights(model), [Batch((x,), {}) for x in batches], PeakActivation()
+    )
+    return calibration, calibration.blocks(Progress())
 
 
 @pytest.mark.parametrize("wiring", [chain, with_skips, in_place, twice, with_state, from_outside])
@@ -68,9 +69,7 @@ def test_the_statistics_are_those_of_whole_runs(wiring):
         Function(wiring, blocks=nn.ModuleList(Block(*mlp(8, 8, 8)) for _ in range(3))),
         torch.randn(2, 16, 8),
     )
-    found = {
-        g.weights[0].module_name: g.statistics for part in parts_of(model, batches)[1] for g in part.groups
-    }
+    found = {g.weights[0].path: g.statistics for part in blocks_of(model, batches)[1] for g in part.groups}
     seen = {path: [] for path in found}
     for path, inputs in seen.items():
         model.get_submodule(path).register_forward_pre_hook(
@@ -90,9 +89,10 @@ def test_the_statistics_are_those_of_whole_runs(wiring):
 def test_the_model_runs_once_and_a_blocks_statistics_go_with_it():
     model, runs, held = causal(num_hidden_layers=4), [], []
     model.register_forward_pre_hook(lambda *_: runs.append(1))
-    gc.collect()
-    for _ in parts_of(model, [IDS, IDS])[1]:
-        held.append(sum(type(one) is Statistics for one in gc.get_objects()))
+    seen = weakref.WeakSet()
+    for block in blocks_of(model, [IDS, IDS])[1]:
+        seen.update(group.statistics for group in block.groups if group.statistics)
+        held.append(len(seen))
     assert len(runs) == 2
     # The head's, and then four inputs in each block.
     assert held[1:] == [held[1]] * 4
@@ -121,11 +121,11 @@ def test_the_model_runs_once_and_a_blocks_statistics_go_with_it():
     ],
 )
 def test_which_module_absorbs_a_factor(architecture, expected):
-    calibration, parts = parts_of(causal(architecture), [IDS])
+    calibration, parts = blocks_of(causal(architecture), [IDS])
     block = next(part for part in parts if part.path)
-    producers = Producers(calibration.model, block)
-    found = {group.weights[0].name.split(".")[-2]: producers.of(group) for group in block.groups}
-    assert {name: names and names[0].split(".")[-2] for name, names in found.items()} == expected
+    targets = FoldTargets(calibration.model, block)
+    found = {group.weights[0].name.split(".")[-2]: targets.of(group) for group in block.groups}
+    assert {name: path and path.split(".")[-1] for name, path in found.items()} == expected
 
 
 class Faint(nn.Sequential):
@@ -135,14 +135,16 @@ class Faint(nn.Sequential):
         return x + 1e-4 * super().forward(x)
 
 
-@pytest.mark.parametrize(("between", "expected"), [(nn.ReLU, ["0.0.weight", "0.0.bias"]), (nn.Tanh, None)])
+@pytest.mark.parametrize(("between", "expected"), [(nn.ReLU, "0.0"), (nn.Tanh, None)])
 def test_a_faint_branch_does_not_hide_a_nonlinear_function(between, expected):
     model = nn.Sequential(Faint(nn.Linear(64, 64), between(), nn.Linear(64, 64)))
-    calibration = Calibration(model, find_weights(model), [Batch((torch.randn(64, 64),), {})], Peak())
+    calibration = Calibration(
+        model, find_weights(model), [Batch((torch.randn(64, 64),), {})], PeakActivation()
+    )
     with torch.no_grad():
         found = [
-            Producers(calibration.model, part).of(part.groups[-1])
-            for part in calibration.parts(Progress())
+            FoldTargets(calibration.model, part).of(part.groups[-1])
+            for part in calibration.blocks(Progress())
             if part.groups
         ]
     assert found == [expected]

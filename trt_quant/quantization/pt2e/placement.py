@@ -26,7 +26,7 @@ class Rounding:
     axis: int | None = None
 
 
-class Plan:
+class Placement:
     def __init__(self, graph: fx.Graph, config: Config) -> None:
         self.edges: dict[Edge, Rounding] = {}
         self._config = config

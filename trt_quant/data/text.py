@@ -1,0 +1,72 @@
+"""Tokenizes texts into batches of the sizes that a model or an engine takes."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_quant.checkpoints.sources import is_causal_model
+from trt_quant.data.example_inputs import longest_sequence
+from trt_quant.signature.ranges import Range
+
+_TOKENS_IN_A_BATCH = 512
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """The sizes that a batch may have. `names` are the inputs that an engine takes, if it is for one."""
+
+    rows: Range = Range(1, 8, 8)  # noqa: RUF009
+    length: Range = Range(1, 512, 512)  # noqa: RUF009
+    names: tuple[str, ...] | None = None
+
+
+def text_batches(
+    model: Any, tokenizer: Any, texts: Iterable[str], limits: BatchLimits
+) -> Iterator[dict[str, Tensor]]:
+    """Pack a causal model's texts into windows of equal length. Any other model gets padded rows."""
+    longest = min(limits.length.max, longest_sequence(model) or limits.length.max)
+    accepted = inspect.signature(model.forward).parameters
+    if is_causal_model(model):
+        rows = min(max(_TOKENS_IN_A_BATCH // longest, limits.rows.min), limits.rows.max)
+        windows = (one for one in _windows(tokenizer, texts, longest) if len(one) >= limits.length.min)
+        for _, equal in itertools.groupby(windows, len):
+            for ids in map(torch.tensor, _in_groups(equal, rows)):
+                yield {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return
+    can_pad = tokenizer.pad_token is not None and "attention_mask" in (limits.names or accepted)
+    for group in _in_groups(texts, limits.rows.max if can_pad else 1):
+        encoded = tokenizer(group, truncation=True, max_length=longest, return_attention_mask=True)
+        if can_pad:
+            length = max(limits.length.min, *map(len, encoded["input_ids"]))
+            encoded = tokenizer.pad(encoded, padding="max_length", max_length=length)
+        batch = {name: torch.tensor(values) for name, values in encoded.items() if name in accepted}
+        if "token_type_ids" in (limits.names or ()):
+            batch.setdefault("token_type_ids", torch.zeros_like(batch["input_ids"]))
+        yield batch
+
+
+def _windows(tokenizer: Any, texts: Iterable[str], length: int) -> Iterator[list[int]]:
+    """Join the texts with line breaks, and split their tokens into windows."""
+    begins = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+    start = [tokenizer.bos_token_id] if begins and length > 1 else []
+    step, pending = length - len(start), []
+    for index, text in enumerate(texts):
+        pending += tokenizer("\n" * bool(index) + text, add_special_tokens=False).input_ids
+        whole = len(pending) - len(pending) % step
+        yield from (start + pending[offset : offset + step] for offset in range(0, whole, step))
+        pending = pending[whole:]
+    if pending:
+        yield start + pending
+
+
+def _in_groups(items: Iterable[Any], count: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while group := list(itertools.islice(iterator, count)):
+        yield group
