@@ -29,7 +29,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 # These start first, so that no worker is left with one of them when the others are done.
-LONGEST_FILES = ("end_to_end/test_docs.py",)
+LONGEST_FILES = (
+    "end_to_end/test_docs.py",
+    "quantization/test_pretrained.py",
+    "end_to_end/conformance/test_own_samples.py",
+    "end_to_end/test_torchserve_server.py",
+    "end_to_end/test_triton_server.py",
+    "end_to_end/recipes/test_every_recipe.py",
+    "end_to_end/recipes/test_support_table.py",
+    "end_to_end/recipes/test_properties.py",
+    "end_to_end/recipes/test_pretrained.py",
+    "end_to_end/test_fusion.py",
+    "verification/test_faults.py",
+)
 
 
 @pytest.hookimpl(wrapper=True)
