@@ -1,5 +1,6 @@
 """Quantizes a sentence encoder to INT8, builds a TensorRT plan, and checks both. It needs no GPU."""
 
+import logging
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -8,6 +9,10 @@ import rich
 import torch
 
 import trt_quant
+
+# Without a terminal for the progress bar, log each stage.
+logging.basicConfig(format="%(message)s")
+logging.getLogger("trt_quant.progress").setLevel(logging.INFO)
 
 model = trt_quant.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
 # Paragraphs of Python's manual stand in for your own texts.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -11,12 +13,13 @@ from typer import Option
 
 from trt_quant.cli import options
 from trt_quant.cli.output import show
-from trt_quant.common.text import format_bytes
+from trt_quant.common.text import abridged, command_line, format_bytes
 from trt_quant.errors import TrtQuantError
 from trt_quant.report.text import table
 from trt_quant.saving.archive import open_archive
-from trt_quant.saving.manifest import Manifest
+from trt_quant.saving.manifest import Manifest, TensorEntry
 
+_CACHE = re.compile(r"(cache|past|cross)_(keys|values)")
 _CHECKED_UNASKED_BYTES = 200 * 10**6
 
 
@@ -40,10 +43,12 @@ def inspect(
         raise TrtQuantError(
             "the page would replace the engine", where=html, remedy="Give --html another name."
         )
-    show_file(file, checksums=checksums, as_json=as_json, html=html)
+    show_file(file, checksums=checksums, details=True, as_json=as_json, html=html)
 
 
-def show_file(file: str, *, checksums: bool | None, as_json: bool, html: str | None = None) -> None:
+def show_file(
+    file: str, *, checksums: bool | None, details: bool, as_json: bool, html: str | None = None
+) -> None:
     with open_archive(file) as archive:
         manifest = Manifest.read(archive)
         if is_checked := archive.file_bytes <= _CHECKED_UNASKED_BYTES if checksums is None else checksums:
@@ -61,12 +66,36 @@ def show_file(file: str, *, checksums: bool | None, as_json: bool, html: str | N
         ]
         if is_checked or checksums is None:
             notes.append("checksums match" if is_checked else "checksums not read (see --checksums)")
-        versions = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
-        tensors = table(("", "Name", "Type", "Shape"), _tensor_rows(manifest))
-        report = manifest.report.__rich__()
+        if details:
+            versions = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
+            tensors = table(("", "Name", "Type", "Shape"), _tensor_rows(manifest))
+            shown = [
+                manifest.report.details(),
+                "",
+                tensors,
+                "",
+                f"Compiled with {versions}",
+                "; ".join(notes),
+            ]
+        else:
+            more = f"For every layer and kernel: {command_line('trt-quant', 'inspect', file)}"
+            shown = [manifest.report.__rich__(), "", *_describe_inputs(manifest), f"Wrote {notes[0]}", more]
     if html is not None:
         manifest.report.save_html(html)
-    show(data, report, "", tensors, "", f"Compiled with {versions}", "; ".join(notes), as_json=as_json)
+    show(data, *shown, as_json=as_json)
+
+
+def _describe_inputs(manifest: Manifest) -> Iterator[str]:
+    cache = [entry for entry in manifest.inputs if manifest.is_language_model and _CACHE.match(entry.name)]
+    if cache:
+        (rows, _, tokens, _), size = cache[0].max_shape, format_bytes(sum(map(_most_bytes, cache)))
+        yield f"KV cache: {size} for {rows} sequence{'s' * (rows > 1)} of {tokens} tokens"
+    elif manifest.inputs:
+        yield f"Inputs: {abridged([f'{one.name} {one.describe_shape()}' for one in manifest.inputs], 3)}"
+
+
+def _most_bytes(entry: TensorEntry) -> int:
+    return math.prod(entry.max_shape) * (2 if entry.dtype in ("float16", "bfloat16") else 4)
 
 
 def _as_data(manifest: Manifest) -> dict[str, Any]:

@@ -47,3 +47,4 @@ Inputs = Annotated[
         help="An input, such as x=1..8,3,224,224:float16; repeat it for each. Replaces the default inputs.",
     ),
 ]
+Details = Annotated[bool, Option("--details", help="Print the whole tables, not the summary.")]

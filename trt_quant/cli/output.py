@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import logging
 import sys
+import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import typer
@@ -15,6 +17,7 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.text import Text
 
+from trt_quant.common.progress import LOGGER
 from trt_quant.common.text import printable
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.report.text import as_plain_text
@@ -71,3 +74,27 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 def keeping_stdout_clean() -> contextlib.AbstractContextManager[Any]:
     """Send what other libraries print to standard error, so that it can't corrupt our JSON."""
     return contextlib.redirect_stdout(sys.stderr)
+
+
+@contextlib.contextmanager
+def printing_stages() -> Iterator[None]:
+    """Where standard error is no terminal, print a line for each stage, with the time since the start."""
+    started = time.monotonic()
+
+    def stamp(record: logging.LogRecord) -> bool:
+        record.elapsed, record.text = time.monotonic() - started, printable(record.getMessage())
+        return True
+
+    handler, before = logging.StreamHandler(sys.stderr), (LOGGER.level, LOGGER.propagate)
+    handler.addFilter(stamp)
+    handler.setFormatter(logging.Formatter("[{elapsed:4.0f} s] {text}", style="{"))
+    LOGGER.addHandler(handler)
+    LOGGER.setLevel(logging.INFO)
+    # Some libraries give the root logger a handler, which would print each line again.
+    LOGGER.propagate = False
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.setLevel(before[0])
+        LOGGER.propagate = before[1]

@@ -10,7 +10,7 @@ from typer import Option
 import trt_quant
 from trt_quant.checkpoints.sources import is_program, open_model
 from trt_quant.cli import options
-from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.cli.output import keeping_stdout_clean, printing_stages, show
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
 from trt_quant.errors import TrtQuantError
@@ -40,6 +40,7 @@ def verify(
             help="Also hold the plan against the simulator. The default is to, where a GPU can run it.",
         ),
     ] = None,
+    details: options.Details = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Check, layer by layer, that a saved engine computes what its source computes."""
@@ -52,7 +53,7 @@ def verify(
     elif not is_program(source):
         dtype = _compiled_type(manifest)
     progress = Progress()
-    with keeping_stdout_clean():
+    with keeping_stdout_clean(), printing_stages():
         with progress.stage("load"):
             compiled = trt_quant.load(file)
             model = open_model(source, dtype=dtype, revision=revision, allow_pickle=allow_pickle)
@@ -68,7 +69,7 @@ def verify(
                     where=source,
                     remedy="Pass the model that was compiled, and if need be --inputs that it takes.",
                 ) from error
-    show(result.to_dict(), result, as_json=as_json)
+    show(result.to_dict(), result.details() if details else result, as_json=as_json)
     if not result.passed:
         raise typer.Exit(1)
 

@@ -1,36 +1,38 @@
-"""Shows what a long job is doing."""
+"""Shows what a long job is doing: a progress bar on a terminal, or else a log record for each stage."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+LOGGER = logging.getLogger("trt_quant.progress")
+
 _Item = TypeVar("_Item")
-_WIDTH = 20
+_SECONDS_BETWEEN_DETAILS = 30
 
 
 class Progress:
-    """A spinner with the current stage. It also keeps the seconds that each stage took."""
+    """The current stage of a job. It also keeps the seconds that each stage took."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
         self.seconds: dict[str, float] = {}
+        self._prefix, self._stage = prefix, ""
         self._display: Any = None
-        self._stage = ""
-
-    @property
-    def is_shown(self) -> bool:
-        return self._display is not None
+        self._last_logged = 0.0
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        started, self._stage = time.perf_counter(), name
+        started, previous, self._stage = time.perf_counter(), self._stage, self._prefix + name
         with contextlib.ExitStack() as stack:
             if sys.stderr is not None and sys.stderr.isatty():
                 self._display = stack.enter_context(_display())
-                self._display.add_task(name)
+                self._display.add_task(self._stage, total=None)
+            elif self._stage != previous:
+                self._log(self._stage)
             try:
                 yield
             finally:
@@ -40,21 +42,36 @@ class Progress:
     def detail(self, text: str) -> None:
         if self._display is not None:
             self._display.update(self._display.task_ids[0], description=f"{self._stage}: {text}")
+        elif time.perf_counter() - self._last_logged > _SECONDS_BETWEEN_DETAILS:
+            self._log(f"{self._stage}: {text}")
+
+    def _log(self, text: str) -> None:
+        self._last_logged = time.perf_counter()
+        LOGGER.info("%s", text)
+
+
+def track(progress: Progress, items: Sequence[_Item], noun: str) -> Iterator[_Item]:
+    """Yield the items, and show how many are done."""
+    display = progress._display
+    task = None if display is None else display.add_task(noun)
+    try:
+        for number, item in enumerate(items if task is None else display.track(items, task_id=task), 1):
+            progress.detail(f"{noun} {number} of {len(items)}")
+            yield item
+    finally:
+        if task is not None:
+            display.remove_task(task)
 
 
 def _display() -> Any:
     from rich import progress
     from rich.console import Console
 
-    columns = progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False)
+    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn(20)
     return progress.Progress(
-        *columns, progress.TimeElapsedColumn(), console=Console(stderr=True), transient=True
+        progress.SpinnerColumn(),
+        *columns,
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
     )
-
-
-def track(progress: Progress, items: Sequence[_Item], noun: str) -> Iterator[_Item]:
-    """Yield the items, and show a bar with the number of the current one."""
-    for done, item in enumerate(items):
-        filled = _WIDTH * done // len(items)
-        progress.detail(f"[{'#' * filled:-<{_WIDTH}}] {noun} {done + 1} of {len(items)}")
-        yield item

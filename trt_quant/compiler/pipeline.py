@@ -187,7 +187,7 @@ def _build(
 
 def _fp16_cost(exported: Exported, options: Options, toolchain: Toolchain, progress: Progress) -> Cost | None:
     """Build the model with no quantization, for its cost alone. A failure costs only the comparison."""
-    own = Progress()
+    own = Progress("compare with FP16: ")
     try:
         with own.stage("lower"):
             graph = lower_in_fp16(exported, options, toolchain)

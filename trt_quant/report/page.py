@@ -1,7 +1,9 @@
-"""A report as one HTML page."""
+"""A report or an evaluation as one HTML page."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,8 +11,7 @@ from trt_quant.common.text import format_bytes
 from trt_quant.errors import TrtQuantError
 from trt_quant.report import html
 from trt_quant.report.html import Bar, Markup, element
-from trt_quant.report.quality import Quality
-from trt_quant.report.quality_plots import quality_section
+from trt_quant.report.quality import HEADINGS, Quality
 from trt_quant.report.text import (
     KERNEL_HEADINGS,
     LEFT_OUT_HEADINGS,
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 _MODE_COLOURS = {"native": html.GREEN, "weight_only": html.BLUE, "emulated": html.ORANGE, "torch": html.RED}
 _NAMES_SHOWN = 3
 _LENGTH = "A bar's length is the noise's amplitude, so longer is worse."
+
+_WORST_SHOWN = 10
+_SMALLEST_LOSS = 1e-9
 
 
 def report_page(report: Report, verification: Verification | None, quality: Quality | None = None) -> Markup:
@@ -173,3 +177,37 @@ def _tables(report: Report, layers: Sequence[LayerReport]) -> Iterator[Markup]:
         rows = ((element("code", e.name or "(model)"), e.operator, e.reason) for e in report.fallbacks)
         yield element("h2", "Left to PyTorch")
         yield html.table(("Module", "Operator", "Reason"), dict.fromkeys(rows))
+
+
+def quality_section(quality: Quality) -> Iterator[Markup]:
+    yield element("h2", "Quality against the reference")
+    yield element("p", f"{quality.describe_data()}.", class_="note")
+    yield html.table(HEADINGS, quality.rows())
+    yield from _pair("Perplexity", "Lower is better.", quality.perplexity, quality.reference_perplexity)
+    yield from _pair("Your metric", "Higher is better.", quality.score, quality.reference_score)
+    name = "1 - cosine" if quality.kl is None else "KL divergence"
+    losses = [1 - sample.cosine if sample.kl is None else sample.kl for sample in quality.samples]
+    losses = [math.inf if math.isnan(loss) else max(loss, 0) for loss in losses]
+    yield from html.section(f"Samples by {name}", "How many samples fall in each range.", _histogram(losses))
+    worst = sorted(enumerate(losses), key=lambda item: -item[1])[:_WORST_SHOWN]
+    longest = max(filter(math.isfinite, losses), default=0) or 1
+    bars = [Bar(f"sample {index}", min(loss, longest), f"{loss:.3g}", html.ORANGE) for index, loss in worst]
+    yield from html.section("The worst samples", f"By {name}. They count from 0, in the data's order.", bars)
+
+
+def _pair(title: str, note: str, own: float | None, other: float | None) -> Iterator[Markup]:
+    if own is not None and other is not None and math.isfinite(own + other):
+        figures = ("model", own, html.BLUE), ("reference", other, html.GREY)
+        yield from html.section(title, note, [Bar(n, abs(v), f"{v:.4g}", colour) for n, v, colour in figures])
+
+
+def _histogram(losses: Sequence[float]) -> list[Bar]:
+    """Count the samples in bins that double in width."""
+    finite = [max(loss, _SMALLEST_LOSS) for loss in losses if math.isfinite(loss)]
+    counts = Counter(math.floor(math.log2(loss)) for loss in finite)
+    bars = [
+        Bar(f"up to {2.0 ** (power + 1):.2g}", counts[power], str(counts[power]))
+        for power in range(min(counts, default=0), max(counts, default=-1) + 1)
+    ]
+    broken = len(losses) - len(finite)
+    return [*bars, Bar("not finite", broken, str(broken), html.RED)] if broken else bars

@@ -84,7 +84,7 @@ class Quality:
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page with plots. `Report.save_html` puts them beside an engine's report."""
         from trt_quant.report import html
-        from trt_quant.report.quality_plots import quality_section
+        from trt_quant.report.page import quality_section
 
         html.write_page(path, html.page("Evaluation", *quality_section(self)))
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What became of each layer of a compiled model, and what its engines cost. It prints as tables.
+    """What became of each layer of a compiled model, and what its engines cost. It prints as a summary.
 
     Attributes:
         sources: The libraries that quantized the model.
@@ -97,10 +97,17 @@ class Report:
 
         write_page(path, report_page(self, verification, quality))
 
-    def __rich__(self) -> Any:
-        from trt_quant.report.text import render
+    def details(self) -> str:
+        """Return the whole tables as text: every layer, kind of kernel and fallback."""
+        from trt_quant.report.terminal import render_details
+        from trt_quant.report.text import as_plain_text
 
-        return render(self)
+        return as_plain_text(render_details(self))
+
+    def __rich__(self) -> Any:
+        from trt_quant.report.terminal import render_summary
+
+        return render_summary(self)
 
     def __repr__(self) -> str:
         from trt_quant.report.text import as_plain_text

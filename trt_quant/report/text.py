@@ -1,4 +1,4 @@
-"""A report as tables for a terminal. Every cell is `Text`, so a module's name is never read as markup."""
+"""The rows and sentences that the terminal and the HTML page share, and tables of them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -17,52 +17,9 @@ from trt_quant.report.kernels import Cost, Kernel
 if TYPE_CHECKING:
     from trt_quant.report.layer import Advice
     from trt_quant.report.report import Report
-
-_MODE_STYLES = {"native": "green", "weight_only": "green", "emulated": "yellow", "torch": "red"}
 _PLAIN_WIDTH = 1000
-_NAMES_SHOWN = 4
 _LONGEST_NAME = 36
-_SHORT_CELL = 12
-
-
-def render(report: Report) -> Group:
-    layers = [*report.embeddings, *report.layers]
-    reasons = list(dict.fromkeys(layer.reason for layer in layers if layer.reason))
-    has_kernels = any(layer.precision for layer in layers)
-    headings = [
-        "Layer",
-        "Kind",
-        "Input",
-        "Weight",
-        "Bytes",
-        "Mode",
-        *(["Kernel"] if has_kernels else []),
-    ]
-    rows: list[Any] = [
-        (
-            layer.name or "(model)",
-            layer.kind,
-            layer.input_format or "",
-            layer.weight_format,
-            format_bytes(layer.weight_bytes) if layer.weight_bytes else "",
-            Text(
-                layer.mode + (f" ({reasons.index(layer.reason) + 1})" if layer.reason else ""),
-                _MODE_STYLES.get(layer.mode, ""),
-            ),
-            *([layer.precision or ""] if has_kernels else []),
-        )
-        for layer in layers
-    ]
-    notes = [Text(printable(f"({number}) {reason}")) for number, reason in enumerate(reasons, 1)]
-    parts: list[Any] = [table(headings, rows), *notes] if rows else []
-    if report.kernels:
-        parts += [Text(), table(KERNEL_HEADINGS, kernel_rows(report.kernels)), Text()]
-    if report.fallbacks:
-        fallbacks = [(entry.name or "(model)", entry.operator, entry.reason) for entry in report.fallbacks]
-        parts.append(table(("Left to PyTorch", "Operator", "Reason"), dict.fromkeys(fallbacks)))
-    if report.left_out:
-        parts.append(table(LEFT_OUT_HEADINGS, left_out_rows(report)))
-    return Group(*parts, *(Text(printable(line)) for line in summary(report)), *_advice(report))
+_SHORT_CELL, _LONGEST_KEY = 16, 40
 
 
 LEFT_OUT_HEADINGS = ("Left out", "Share", "What")
@@ -100,15 +57,6 @@ def group_advice(advice: Iterable[Advice]) -> list[AdviceGroup]:
         for group in groups.values()
     )
     return sorted(merged, key=lambda group: (-group.estimated_ms, -group.share))
-
-
-def _advice(report: Report) -> Iterator[Text]:
-    if report.advice:
-        measure = "estimated time" if report.advice[0].estimated_ms else "share of the multiply-adds"
-        yield Text(f"\nWhat will cost speed, with its {measure}:", "bold")
-    for group in group_advice(report.advice):
-        yield Text(printable(f"{group.describe_size():>9}  {abridged(group.names, _NAMES_SHOWN)}"), "yellow")
-        yield from (Text(printable(f"{'':11}{line}")) for line in (group.entry.problem, group.entry.change))
 
 
 KERNEL_HEADINGS = ("Kernel", "Launches", "Types", "Bytes moved", "Estimated", "Modules")
@@ -162,9 +110,9 @@ def _costs(report: Report) -> Iterator[str]:
         )
 
 
-def summary(report: Report) -> Iterator[str]:
-    if report.unused_quantizers:
-        yield "Enabled quantizers that never ran: " + ", ".join(report.unused_quantizers)
+def summary(report: Report, most_names: int | None = None) -> Iterator[str]:
+    if unused := report.unused_quantizers:
+        yield f"Enabled quantizers that never ran: {abridged(unused, most_names or len(unused))}"
     if shares := [f"{share:.1%} {mode}" for mode, share in report.shares.items() if share]:
         yield "Multiply-adds: " + ", ".join(shares)
     yield (
@@ -172,15 +120,21 @@ def summary(report: Report) -> Iterator[str]:
         f"{format_bytes(report.plan_bytes)} of plan for {format_bytes(report.weight_bytes)} of weights; "
         f"{report.tensorrt} for {', '.join(report.targets)}"
     )
+    if report.cost and report.cost.scratch_bytes:
+        yield f"Scratch memory: {format_bytes(report.cost.scratch_bytes)} at the largest shapes"
     if report.engine_count:
         yield from _costs(report)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    result, rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), list(rows)
-    for heading, *cells in zip(headings, *rows, strict=True):
-        # In a narrow terminal, only long names and sentences should be folded.
-        is_short = all(len(cell) <= _SHORT_CELL for cell in (heading, *cells))
+    """Every cell is `Text`, so a module's name is never read as markup."""
+    result, rows = (
+        Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True),
+        list(rows),
+    )
+    for index, (heading, *cells) in enumerate(zip(headings, *rows, strict=True)):
+        # In a narrow terminal, wrap sentences, and keep names and short cells on one line.
+        is_short = all(len(cell) <= (_SHORT_CELL if index else _LONGEST_KEY) for cell in (heading, *cells))
         result.add_column(heading, overflow="fold", no_wrap=is_short)
     for row in rows:
         result.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Group
 from rich.text import Text
 
-from trt_quant.common.text import printable
+from trt_quant.common.text import abridged, printable
 from trt_quant.report.text import as_plain_text, table
 
-_RANKS_SHOWN = 10
+_ROWS_SHOWN = 10
+_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -90,46 +92,60 @@ class Verification:
             for name, checks in groups.items()
         }
 
+    def details(self) -> str:
+        """Return the whole tables as text: every layer's check, and each shape that was tried."""
+        outputs = (check for check in self.others if check.kind == "output" or not check.passed)
+        tried = [f"Also tried: {shapes}" for shapes in self.other_shapes]
+        return as_plain_text(self._render([*self.layers, *outputs, *self.plans], tried, most=None))
+
     def __rich__(self) -> Group:
-        shown = [
-            *self.layers,
-            *(check for check in self.others if check.kind == "output" or not check.passed),
-            *self.plans,
-        ]
-        rows = [
-            (
-                check.name or "(model)",
-                check.kind,
-                f"{check.sqnr_db:.1f} dB",
-                f"{check.required_db:.1f} dB",
-                Text("ok", "green")
-                if check.passed
-                else Text(printable(f"FAILED {check.problem or ''}"), "red"),
-            )
-            for check in shown
-        ]
-        names = ", ".join(dict.fromkeys(check.name or "(model)" for check in self.failures))
+        """The verdict, with the failed checks or else the one that came closest to failing."""
+        checks = (*self.layers, *self.others, *self.plans)
+        closest = sorted(checks, key=lambda check: check.sqnr_db - check.required_db)[:1]
+        count = len(self.other_shapes)
+        notes = [f"Also tried {count} other shape{'s' * (count > 1)}."] if count else []
+        heading = "Failed check" if self.failures else "Closest check"
+        return self._render(self.failures[:_ROWS_SHOWN] or closest, notes, _NAMES_SHOWN, heading)
+
+    def _render(
+        self, checks: list[LayerCheck], notes: list[str], most: int | None, heading: str = "Layer"
+    ) -> Group:
+        def listed(names: Iterable[str]) -> str:
+            distinct = list(dict.fromkeys(name or "(model)" for name in names))
+            return abridged(distinct, most or len(distinct))
+
         count = len(self.layers) + len(self.others) + len(self.plans)
-        verdict = f"Verification failed at {names}" if names else f"Verification passed: {count} values agree"
+        failed = listed(check.name for check in self.failures)
+        verdict = (
+            f"Verification failed at {failed}" if failed else f"Verification passed: {count} values agree"
+        )
         if self.indirect:
-            modules = ", ".join(name or "(model)" for name in self.indirect)
-            verdict += f". Checked only through the values that follow them: {modules}"
-        notes = [
-            *(f"Also tried: {shapes}" for shapes in self.other_shapes),
+            verdict += f". Checked only through the values that follow them: {listed(self.indirect)}"
+        lines = [
+            *notes,
             *(f"Not tried: {shapes}" for shapes in self.skipped_shapes),
             *["No plan was run on a GPU."] * (not self.plans),
             verdict,
         ]
-        parts = [
-            table(("Layer", "Kind", "Agreement", "Required", ""), rows),
-            *map(Text, map(printable, notes)),
+        parts: list[Any] = [
+            table((heading, "Kind", "Agreement", "Required", ""), map(_row, checks)),
+            *map(Text, map(printable, lines)),
         ]
         if self.ranking:
-            worst = [
-                (e.name or "(model)", e.kind, f"{e.sqnr_db:.1f} dB") for e in self.ranking[:_RANKS_SHOWN]
-            ]
+            worst = [(e.name or "(model)", e.kind, f"{e.sqnr_db:.1f} dB") for e in self.ranking[:_ROWS_SHOWN]]
             parts += [Text(), table(("Most changed by quantization", "Kind", "Against float"), worst)]
-        return Group(*parts)  # type: ignore[arg-type]
+        return Group(*parts)
 
     def __repr__(self) -> str:
         return as_plain_text(self)
+
+
+def _row(check: LayerCheck) -> tuple[str | Text, ...]:
+    status = Text("ok", "green") if check.passed else Text(printable(f"FAILED {check.problem or ''}"), "red")
+    return (
+        check.name or "(model)",
+        check.kind,
+        f"{check.sqnr_db:.1f} dB",
+        f"{check.required_db:.1f} dB",
+        status,
+    )

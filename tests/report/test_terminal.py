@@ -1,0 +1,110 @@
+"""What a terminal gets fits one screen, however large the model, and the whole tables are still there."""
+
+import dataclasses
+import io
+import logging
+
+import pytest
+from rich.console import Console
+
+from trt_quant.cli.output import printing_stages
+from trt_quant.common.progress import Progress, track
+from trt_quant.report import Advice, Fallback, LayerReport, Report
+from trt_quant.report.verification import LayerCheck, Verification
+
+PROJECTIONS = [*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down"))]
+LLAMA = [*(f"model.layers.{block}.{name}" for block in range(32) for name in PROJECTIONS), "lm_head"]
+UNET = [f"down_blocks.{a}.part_{b}.{c}.conv" for a in range(4) for b in range(30) for c in range(3)]
+
+
+def layer(name, weight="int4 in blocks of 128", mode="weight_only", reason=None):
+    return LayerReport(name, "linear", mode, reason, "float16", weight, 100, 100, input_type="float16")
+
+
+def report_of(layers, **more):
+    report = Report(["checkpoint"], "TensorRT-RTX 1.6", ["sm89"], layers, [], [], [], 1, 10**9, 10**9, {})
+    return dataclasses.replace(report, **more)
+
+
+def on_a_terminal(renderable):
+    Console(file=(stream := io.StringIO()), width=80).print(renderable)
+    return [" ".join(line.split()) for line in stream.getvalue().splitlines()]
+
+
+def test_a_repeated_block_stands_once_with_its_count():
+    report = report_of([*map(layer, LLAMA)])
+    lines = on_a_terminal(report)
+    assert lines[2:11] == [
+        "model.layers.* (32 blocks)",
+        *(f"{name} 32 float16 int4 in blocks of 128 weight_only" for name in PROJECTIONS),
+        "lm_head 1 float16 int4 in blocks of 128 weight_only",
+    ]
+    assert len(lines) <= 24
+    assert [line.split()[0] for line in report.details().splitlines()[2 : 2 + len(LLAMA)]] == LLAMA
+
+
+def test_a_layer_that_differs_from_its_block_is_not_hidden():
+    layers = [*map(layer, LLAMA)]
+    layers[7] = layer(LLAMA[7], "int8 per channel", "emulated", "there is no such kernel")
+    lines = on_a_terminal(report_of(layers))
+    assert "self_attn.q_proj 31 float16 int4 in blocks of 128 weight_only" in lines
+    assert "self_attn.q_proj 1 float16 int8 per channel emulated (1)" in lines
+    assert "(1) there is no such kernel" in lines
+
+
+def test_an_irregular_model_with_many_problems_fits_a_screen():
+    report = report_of(
+        [*map(layer, UNET)],
+        advice=[Advice(name, "kind", 0.01, f"Problem {n % 9}.", "Change it.") for n, name in enumerate(UNET)],
+        fallbacks=[Fallback("head", f"aten.operator_{n}", "no converter") for n in range(50)],
+        unused_quantizers=UNET,
+    )
+    lines = on_a_terminal(report)
+    assert f"linear layers {len(UNET)} float16 int4 in blocks of 128 weight_only" in lines
+    assert {"... and 6 more", "... and 47 more"} <= set(lines)
+    assert len(lines) <= 30
+    details = report.details()
+    assert all(text in details for text in ("aten.operator_49", "Problem 8.", UNET[-1]))
+
+
+@pytest.mark.parametrize("failing", [0, 1, len(LLAMA)])
+def test_a_verification_shows_what_failed(failing):
+    checks = [LayerCheck(name, "matmul", 20 if n < failing else 90, 55) for n, name in enumerate(LLAMA)]
+    verification = Verification(checks, [])
+    text = "\n".join(on_a_terminal(verification))
+    assert (text.count("FAILED"), "passed" in text) == (min(failing, 10), not failing)
+    assert len(text.splitlines()) <= 24
+    details = verification.details()
+    assert details.count("FAILED") == failing
+    assert [line.split()[0] for line in details.splitlines()[2 : 2 + len(LLAMA)]] == LLAMA
+
+
+def run_stages():
+    progress = Progress()
+    for name in ("export", "lower", "lower", "build"):
+        with progress.stage(name):
+            assert list(track(progress, "abc", "block")) == ["a", "b", "c"]
+
+
+def test_a_pipe_gets_a_line_for_each_stage_from_the_command_only(capsys):
+    with printing_stages():
+        run_stages()
+    assert [line.partition(" s] ")[2] for line in capsys.readouterr().err.splitlines()] == [
+        "export",
+        "lower",
+        "build",
+    ]
+    run_stages()
+    assert capsys.readouterr().err == ""
+
+
+def test_a_terminal_gets_a_bar_and_no_lines(monkeypatch, caplog):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    with caplog.at_level(logging.INFO, "trt_quant"):
+        run_stages()
+    assert ("build" in terminal.getvalue(), caplog.records) == (True, [])
