@@ -1,4 +1,4 @@
-"""`compile_language_model`, which compiles one decoding step with a key-value cache."""
+"""`compile_language_model`, which compiles one decoding step with a KV cache."""
 
 from __future__ import annotations
 
@@ -36,20 +36,20 @@ def compile_language_model(
     processor: Any = None,
     **settings: Any,
 ) -> CompiledModule:
-    """Compile a causal model or an encoder-decoder of transformers with a key-value cache, for `generate`.
+    """Compile a causal model or an encoder-decoder of transformers with a KV cache, for `generate`.
 
     Args:
         model: The model, which is left unchanged, or a checkpoint's folder or Hub name.
         quantize: A recipe of `quantize`, for a float model.
-        max_batch: The most sequences at once. Each beam counts as one.
-        max_length: The most tokens in a prompt and its continuation together. The default is 512, within
+        max_batch: The maximum batch size. Each beam counts as one.
+        max_length: The maximum sequence length, prompt included. The default is 512, within
             the model's limit.
-        tokenizer: The default is the one beside the model's weights.
+        tokenizer: The default is the checkpoint's.
         calibration: Texts or other data, as for `quantize`.
         min_sqnr_db: The budget of "auto", as for `quantize`.
         target: As for `compile`.
-        growing_cache: Let each step return a longer cache, in place of updating one of fixed size.
-        processor: The feature extractor or image processor. The default is the one beside the weights.
+        growing_cache: Use a KV cache that grows with each step, instead of a static one.
+        processor: The feature extractor or image processor. The default is the checkpoint's.
         settings: `require_native` and Torch-TensorRT's settings, as for `compile`.
     """
     recipe = Recipe.parse(quantize, calibration, min_sqnr_db)

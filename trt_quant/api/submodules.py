@@ -1,4 +1,4 @@
-"""`compile_submodule`, which compiles a part of a pipeline in place, for the calls that it really gets."""
+"""`compile_submodule`, which compiles a part of a pipeline in place, for its recorded inputs."""
 
 from __future__ import annotations
 

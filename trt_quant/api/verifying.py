@@ -39,9 +39,9 @@ def verify(
 ) -> Verification:
     """Check on the CPU that the compiled networks compute what the model computes on these inputs.
 
-    If sizes vary, it also tries these inputs cut or repeated to the min, the max and an odd size.
-    With `float_model`, the model before quantization, the result also ranks the layers by what they lose.
-    `on_gpu` also runs the plans, and holds them against the simulator. By default that is done if this
+    If sizes vary, it also tries these inputs truncated or tiled to the min, the max and an odd size.
+    With `float_model`, the model before quantization, the result also ranks the layers by quantization error.
+    `on_gpu` also runs the plans, and compares them with the simulator. By default that is done if this
     machine has a GPU that they were built for.
     """
     if not isinstance(compiled, CompiledModule):

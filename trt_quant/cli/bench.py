@@ -15,7 +15,7 @@ from trt_quant.report.text import describe_cost, table
 def bench(
     file: options.File,
     runs: Annotated[int, Option(min=1, help="How many calls to time.")] = 200,
-    warmup: Annotated[int, Option(min=0, help="How many calls to make before that.")] = 20,
+    warmup: Annotated[int, Option(min=0, help="How many warm-up calls to make first.")] = 20,
     inputs: Annotated[
         str | None,
         Option(

@@ -50,18 +50,18 @@ def compile(
     ] = None,
     calibration: Annotated[
         str | None,
-        Option(metavar="DATA", help=f"To quantize on: {options.DATA}"),
+        Option(metavar="DATA", help=f"Calibration data: {options.DATA}"),
     ] = None,
     min_sqnr_db: Annotated[
         float | None,
-        Option(metavar="DB", help="For auto: how close the outputs must stay. The default is 30."),
+        Option(metavar="DB", help="For auto: the lowest SQNR of any output. The default is 30."),
     ] = None,
     no_cache: Annotated[
         bool,
         Option("--no-cache", help="Compile a language model as a plain engine, which can't generate."),
     ] = False,
     growing_cache: Annotated[
-        bool, Option("--growing-cache", help="Let each step return a longer cache, in place of updating one.")
+        bool, Option("--growing-cache", help="Use a KV cache that grows with each step, not a static one.")
     ] = False,
     batch: options.Batch = None,
     length: options.Length = None,
@@ -74,7 +74,7 @@ def compile(
     quantize_attention: Annotated[
         bool,
         Option(
-            "--quantize-attention", help="Round the softmax too, where query, key and value are quantized."
+            "--quantize-attention", help="Quantize the softmax too, where query, key and value are quantized."
         ),
     ] = False,
     compare_fp16: Annotated[

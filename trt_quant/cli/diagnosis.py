@@ -22,7 +22,7 @@ from trt_quant.targets.toolchain import RTX_ARCHITECTURES
 
 OK, ABSENT, PROBLEM = "ok", "absent", "problem"
 
-# Each library, with the extra that installs it and the module that proves it sound.
+# Each library, with the extra that installs it and the module whose import checks it.
 _OPTIONAL = {
     "nvidia-modelopt": ("modelopt", "modelopt.torch.quantization"),
     "torchao": ("torchao", "torchao.quantization"),

@@ -29,11 +29,13 @@ def evaluate(
         str, Argument(metavar="FILE", help="A saved engine, or a quantized checkpoint's folder.")
     ],
     source: Annotated[str, Argument(metavar="SOURCE", help="The float checkpoint's folder or Hub name.")],
-    data: Annotated[str, Option("--data", metavar="DATA", help=f"To measure on: {options.DATA}")],
+    data: Annotated[str, Option("--data", metavar="DATA", help=f"Evaluation data: {options.DATA}")],
     simulate: Annotated[
         bool, Option("--simulate", help="Evaluate the network on the CPU, as it does where there is no GPU.")
     ] = False,
-    max_batches: Annotated[int | None, Option(min=1, help="Stop after so many. The default is all.")] = None,
+    max_batches: Annotated[
+        int | None, Option(min=1, help="Stop after this many batches. The default is all.")
+    ] = None,
     metric: Annotated[
         str | None,
         Option(metavar="FILE.py:NAME", help="Your function from a model to a score; or MODULE:NAME."),

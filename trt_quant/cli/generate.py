@@ -27,14 +27,16 @@ def generate(
     ] = None,
     audio: Annotated[
         list[str] | None,
-        Option(metavar="FILE", help="A sound to transcribe, in place of --prompt; repeat it for several."),
+        Option(
+            metavar="FILE", help="An audio file to transcribe, in place of --prompt; repeat it for several."
+        ),
     ] = None,
     images: Annotated[
         list[str] | None,
         Option("--image", metavar="FILE", help="An image for each placeholder in the prompts, in order."),
     ] = None,
     language: Annotated[
-        str | None, Option(metavar="CODE", help="A sound's language. The default is to detect it.")
+        str | None, Option(metavar="CODE", help="The audio's language. The default is to detect it.")
     ] = None,
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="The default is 64, within the compiled length.")
@@ -47,22 +49,26 @@ def generate(
         bool | None,
         Option(
             "--sample/--greedy",
-            help="The default is the model's own way, or sampling if one of the next three flags is given.",
+            help="The default is the model's generation config, or sampling if one of the next three flags is given.",
             show_default=False,
         ),
     ] = None,
     temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, Option(min=0, help="Sample among this many tokens; 0 for all.")] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample within this probability.")] = None,
-    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="For samples that repeat.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, repeats get less likely.")] = None,
-    num_beams: Annotated[int | None, Option(min=1, help="Search with this many beams.")] = None,
+    top_k: Annotated[int | None, Option(min=0, help="Top-k sampling; 0 turns it off.")] = None,
+    top_p: Annotated[float | None, Option(min=0, max=1, help="Nucleus (top-p) sampling.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**63 - 1, help="The random seed, for reproducible sampling.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, repeated tokens are less likely.")
+    ] = None,
+    num_beams: Annotated[int | None, Option(min=1, help="The number of beams for beam search.")] = None,
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Stop after this text; repeat it for several.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Continue or translate texts, or transcribe sounds, with a compiled language model."""
+    """Continue or translate texts, or transcribe audio, with a compiled language model."""
     if sum(map(bool, (prompts, token_ids, audio))) != 1 or (chat and not prompts):
         raise TrtQuantError(
             "it needs prompts of one kind", remedy="Give --prompt, or --token-ids or --audio and no --chat."

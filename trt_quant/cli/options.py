@@ -34,7 +34,10 @@ AllowPickle = Annotated[
 ]
 Batch = Annotated[str | None, Option(metavar="RANGE", help=f"{_SHAPES} The default is 1..4..8.")]
 Length = Annotated[
-    str | None, Option(metavar="RANGE", help="Tokens. The default is 1..128..512, within the model's limit.")
+    str | None,
+    Option(
+        metavar="RANGE", help="The sequence length. The default is 1..128..512, within the model's limit."
+    ),
 ]
 ImageSize = Annotated[
     str | None, Option(metavar="RANGE", help="Height and width. The default is the config's, or else 224.")

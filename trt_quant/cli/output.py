@@ -36,7 +36,7 @@ def show(data: Mapping[str, Any], *renderables: Any, as_json: bool) -> None:
             parts = [Segment(printable(part.text, "\n"), part.style) for part in console.render(item)]
             console.print(Segments(parts))
         else:
-            # Unfolded, so that a pipe gets each row on one line.
+            # Unwrapped, so that a pipe gets each row on one line.
             _write(printable(as_plain_text(item), "\n"), sys.stdout)
 
 

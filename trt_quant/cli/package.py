@@ -35,11 +35,13 @@ def package(
         str | None, Option(help="The model's name on the server. The default is the file's.")
     ] = None,
     max_batch: Annotated[
-        int | None, Option(min=1, help="The largest batch to gather. The default is the engine's largest.")
+        int | None, Option(min=1, help="The largest dynamic batch. The default is the engine's largest.")
     ] = None,
     max_delay_ms: Annotated[int, Option(min=0, max=60_000, help="How long to wait for a batch to fill.")] = 5,
     simulate: Annotated[bool, Option("--simulate", help="Answer with the CPU simulator, for tests.")] = False,
-    instances: Annotated[int, Option(min=1, max=64, help="Triton: how many copies to run on each GPU.")] = 1,
+    instances: Annotated[
+        int, Option(min=1, max=64, help="Triton: how many instances to run on each GPU.")
+    ] = 1,
     max_response_bytes: Annotated[
         int, Option(min=1024, help="TorchServe: its max_response_size, beyond which a request is refused.")
     ] = RESPONSE_LIMIT,

@@ -27,14 +27,14 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     simulate: Annotated[bool, Option("--simulate", help="Answer with the CPU simulator, for tests.")] = False,
     api_key: Annotated[
-        str | None, Option(envvar="TRT_QUANT_API_KEY", metavar="KEY", help="Refuse requests without it.")
+        str | None, Option(envvar="TRT_QUANT_API_KEY", metavar="KEY", help="Require this bearer token.")
     ] = None,
     name: Annotated[
         str | None, Option(help="The model's name in answers. The default is the file's.")
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="How many requests may wait. More are refused.")] = 256,
     max_request_bytes: Annotated[int, Option(min=1024, help="The largest request.")] = 2**20,
-    check_plan: Annotated[bool, Option(help="Hold the plan against the simulator at start-up.")] = True,
+    check_plan: Annotated[bool, Option(help="Compare the plan with the simulator at start-up.")] = True,
 ) -> None:
     """Serve a language model or an embedding model, with OpenAI's routes."""
     if missing := [library for library in _LIBRARIES if importlib.util.find_spec(library) is None]:

@@ -37,7 +37,7 @@ def verify(
         bool | None,
         Option(
             "--on-gpu/--no-on-gpu",
-            help="Also hold the plan against the simulator. The default is to, where a GPU can run it.",
+            help="Also compare the plan with the simulator. The default is to, where a GPU can run it.",
         ),
     ] = None,
     details: options.Details = False,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from trt_quant.common.quiet import quiet
 
 EXCLUSIVE = threading.RLock()
-"""Held while a model is quantized, exported, built, verified or loaded, so that threads take turns.
+"""Held while a model is quantized, exported, built, verified or loaded, so that threads are serialized.
 
 ``torch.export`` patches ``nn.Module`` and sets global flags, transformers switches torch's default type while
 it builds a model, and we adjust the user's model, which several threads may share.

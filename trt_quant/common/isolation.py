@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 Say = Callable[[str], None]
 Work = Callable[[Say, threading.Event], tuple[Any, Any]]
-"""Gets a way to say what it is doing, and an event that asks it to stop. Returns a buffer and its notes."""
+"""Takes a status callback and a stop event. Returns a buffer and its metadata."""
 
 _STOP_POLL_SECONDS = 0.05
 _PRINTED_BYTES = 2000

@@ -1,7 +1,7 @@
 """Hides the warnings and log lines of the libraries that we call, in the calling thread only.
 
 The user's own are never hidden. Python's switches for both are process-wide, so while any thread is quiet, a
-log filter and a warning hook ask which thread and which library is speaking.
+log filter and a warning hook ask which thread and which library emitted it.
 """
 
 from __future__ import annotations

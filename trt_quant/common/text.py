@@ -32,7 +32,7 @@ def first_line(error: Exception) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape control characters, except those in `keep`, so that a name can't steer the terminal."""
+    """Escape control characters, except those in `keep`, so that a name can't control the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)

@@ -1,7 +1,7 @@
-"""Proves that the rows of a batch can't affect each other, so that a server may join users' requests.
+"""Proves that the rows of a batch can't affect each other, so that a server may batch users' requests.
 
-Every call that touches the batch needs a rule here that keeps its rows apart. One without a rule counts as
-mixing them. So does one whose result depends on a row's position, or on the number of rows.
+Every call that touches the batch needs a rule here that shows its rows to be independent. One without a rule
+counts as mixing them. So does one whose result depends on a row's position, or on the number of rows.
 
 A tensor that depends on the batch must have one axis whose size is a multiple of the batch size ``B``.
 That axis is read as ``[outer, B, inner]``, which follows the rows through reshapes such as ``[B * heads]``.
@@ -92,7 +92,7 @@ class _Mixed:
 
 
 def where_rows_mix(graph: Graph) -> str | None:
-    """Return the first call behind an output that is not known to keep the rows apart, if there is one."""
+    """Return the first call behind an output that is not proven independent across rows, if there is one."""
     inputs = [node for node in graph.fx.find_nodes(op="placeholder") if isinstance(fake_of(node), Tensor)]
     first = _sizes(inputs[0])[:1] if inputs else []
     if not first or len(first[0].free_symbols) != 1:
@@ -182,7 +182,7 @@ class _Analysis:
             return self._indexed(node, rows)
         if not rows or any(state.is_index for state in rows.values()):
             return None
-        # All operands must lay their rows out alike, and the result must keep that layout.
+        # All operands must have the same row layout, and the result must keep that layout.
         parts = [*rows, *_used_results(node)]
         sizes = {sympy.expand(_sizes(part)[axis]) for part in parts for axis in self.batch_axes(part)}
         if len(set(rows.values())) > 1 or len(sizes) > 1:
@@ -226,7 +226,7 @@ class _Analysis:
 
 
 def _keeps_rows_apart(node: fx.Node, name: str, arguments: dict[str, Any], axes: dict[fx.Node, int]) -> bool:
-    """Whether the call treats each index along `axes`, the batch axes of its operands, alone and alike."""
+    """Whether the call treats all indices along its operands' batch `axes` independently and identically."""
 
     def avoids(operand: Any, *dimensions: int) -> bool:
         rank = len(_sizes(operand))

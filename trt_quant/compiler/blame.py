@@ -20,7 +20,7 @@ from trt_quant.upstream.building import BuildError, NetworkBuilder
 def find_culprit(
     graph: Graph, stage: Stage, exported: Exported, toolchain: Toolchain, settings: Any
 ) -> fx.Node | None:
-    """Return the last call of the shortest start of the stage that fails to build, found by bisection."""
+    """Return the last call of the shortest prefix of the stage that fails to build, found by bisection."""
     ends = [node for node in stage.nodes if _can_be_output(graph, node)]
 
     def fails(last: fx.Node) -> bool:
@@ -44,7 +44,7 @@ def find_culprit(
 
 
 def _can_be_output(graph: Graph, node: fx.Node) -> bool:
-    """Whether a trial network may end at this node.
+    """Whether a bisection prefix may end at this node.
 
     A quantizer can't, because cutting it off from its layer changes what the builder makes of both.
     """

@@ -159,7 +159,10 @@ def inspect_kernels(engine: Engine, gpu: int = 0) -> KernelList | None:
 
 
 def _stop_sharing(block: Block, exported: Exported) -> None:
-    """Copy what still lies in the model's own memory. Only now, when the builder has freed its copies."""
+    """Clone the constants that alias the model's memory.
+
+    This comes last, once the builder has freed its copies.
+    """
     state = (*exported.program.state_dict.values(), *exported.program.constants.values())
     theirs = {tensor.untyped_storage().data_ptr() for tensor in state if type(tensor) in (Tensor, Parameter)}
     copies: dict[object, Tensor] = {}

@@ -1,6 +1,6 @@
 """The disk cache: one saved file for each key, with LRU eviction. A hit skips everything after export.
 
-The model's Python code matters only through the graph that it exports to, so no edit to it can be missed.
+The key is a digest of the exported graph and the options, so no edit to the model's code can be missed.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def compile_cached(
     progress: Progress,
     compile: Callable[[Exported, Options, Progress], Artifact],
 ) -> Artifact:
-    """Load the result of an equal compilation, or else call `compile` and store its result.
+    """Load the result of an identical compilation, or else call `compile` and store its result.
 
     A failure of the cache counts as a miss, and never fails a compilation.
     """
@@ -91,7 +91,7 @@ def compile_cached(
         with contextlib.suppress(OSError, TrtQuantError):
             settings.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             entry = compiled.attach({_WARNINGS: json.dumps(messages).encode()})
-            # Not flushed to disk: an entry that a crash tears fails its checksums.
+            # Not flushed to disk: an entry left incomplete by a crash fails its checksums.
             save(entry, path, simulator=True, durable=False)
             _evict(settings)
     return compiled
@@ -201,7 +201,7 @@ def _describe_sizes(program: ExportedProgram) -> list[str]:
 
 
 def _describe(value: Any) -> str:
-    """Describe an argument or a setting in full, and alike in every process."""
+    """Describe an argument or a setting in full, and identically in every process."""
     if isinstance(value, fx.Node):
         return f"%{value.name}"
     if isinstance(value, tuple | list):

@@ -60,7 +60,7 @@ def convert_stage(
 
 
 def _convert_call(builder: NetworkBuilder, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    """Run the call's converter, and hold each result that is used against torch's type and shape."""
+    """Run the call's converter, and check the type and shape of each used result against torch's."""
     try:
         result, fake = builder.convert(node, args, kwargs, layer_name(node)), fake_of(node)
         if not isinstance(fake, list | tuple):

@@ -63,7 +63,7 @@ class Options:
     Attributes:
         toolchain: The installed TensorRT, with the architectures to build for.
         targets_are_candidates: Whether the model's formats may narrow those architectures down.
-        quantize_attention: Whether to round the softmax of an attention whose three inputs are quantized.
+        quantize_attention: Whether to quantize the softmax of an attention whose three inputs are quantized.
         compare_fp16: Whether to build the model in FP16 too, for the report.
         torch_modules: The paths and classes of the modules to leave to PyTorch.
         lora_rank: The largest rank of an adapter that can be swapped in, if any can.

@@ -26,7 +26,7 @@ from trt_quant.report.reasons import Cause, Reason
 
 @dataclass(frozen=True)
 class Stage:
-    """Nodes that one engine or PyTorch runs, with the tensors that they get and hand on."""
+    """Nodes that one engine or PyTorch runs, with the tensors that are their inputs and outputs."""
 
     in_engine: bool
     nodes: list[fx.Node]

@@ -133,7 +133,7 @@ def compile_exported(exported: Exported, options: Options, progress: Progress) -
 
 
 def _build_in_any_form(exported: Exported, options: Options, progress: Progress) -> _Build:
-    """Build the tuned graph or, if the builder fails, ever plainer ones.
+    """Build the tuned graph or, if the builder fails, progressively simpler ones.
 
     If all fail, name the call at fault.
     """

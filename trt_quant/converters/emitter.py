@@ -70,7 +70,7 @@ def emit_activation(
     *,
     emulated: bool = False,
 ) -> Value:
-    """Round `values` to the format: as a Q/DQ, unless `emulated` or TensorRT has none for it."""
+    """Fake-quantize `values`: as a Q/DQ, unless `emulated` or TensorRT has none for it."""
     if format.is_microscaled:
         rounded = _dynamic_quantize(values, scale, format, dtype)
         return _hidden_from_fusion(rounded) if emulated else rounded

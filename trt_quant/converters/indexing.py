@@ -1,6 +1,6 @@
 """Converters of operators that read or write at given positions.
 
-TensorRT leaves a negative position on an axis that varies undefined, so these add the axis's length first.
+TensorRT leaves a negative position on a dynamic axis undefined, so these add the axis's length first.
 """
 
 from __future__ import annotations

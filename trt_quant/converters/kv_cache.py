@@ -1,4 +1,4 @@
-"""Converters for a key-value cache of fixed size."""
+"""Converters for a KV cache of fixed size."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def convert_causal_within(ctx: Any, target: Any, args: Any, kwargs: Any, name: s
 
 
 def key_lengths_of(ctx: Any, mask: fx.Node | None) -> Any:
-    """Return the key lengths that can stand for the mask; None unless this stage made it so."""
+    """Return the key lengths that can replace the mask; None unless this stage made it so."""
     return _key_lengths(ctx).get(mask)
 
 

@@ -100,14 +100,14 @@ def unsqueeze(value: Value, *axes: int) -> Value:
 def squeeze(value: Value, *axes: int) -> Value:
     """Move the axes to the end and drop them.
 
-    After a plain reshape, the builder copies the parts of a fused query, key and value projection apart.
+    After a plain reshape, the builder copies each part of a fused QKV projection separately.
     """
     if not axes:
         return value
     dropped = sorted({axis % value.rank for axis in axes})
     kept = [axis for axis in range(value.rank) if axis not in dropped]
     layer = value.ctx.net.add_shuffle(value.tensor)
-    # A size of 0 stands for the input's own.
+    # A size of 0 means the input's size.
     layer.first_transpose, layer.reshape_dims = kept + dropped, trt.Dims([0] * len(kept))
     return value.of(layer)
 
@@ -159,5 +159,5 @@ def broadcast(value: Value, sizes: Sequence[Size], shape: Sequence[Any]) -> Valu
 
 
 def take(value: Value, positions: Value, axis: int) -> Value:
-    """Gather along one axis. On an axis that varies, the positions must not be negative."""
+    """Gather along one axis. On a dynamic axis, the positions must not be negative."""
     return value.of(value.ctx.net.add_gather(value.tensor, positions.tensor, axis % value.rank))

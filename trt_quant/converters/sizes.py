@@ -1,4 +1,4 @@
-"""Converters of Python's arithmetic on sizes that vary. Integers compute in INT64, and floats in FP32."""
+"""Converters of Python's arithmetic on dynamic sizes. Integers compute in INT64, and floats in FP32."""
 
 from __future__ import annotations
 

@@ -84,7 +84,7 @@ class Value:
         return self if dtype == self.dtype else self.of(self.ctx.net.add_cast(self.tensor, TRT_TYPES[dtype]))
 
     def reshape(self, shape: tuple[int, ...]) -> Value:
-        """Reshape to fixed sizes, of which one may be -1. `layout.reshape` also takes sizes that vary."""
+        """Reshape to fixed sizes, of which one may be -1. `layout.reshape` also takes dynamic sizes."""
         layer = self.ctx.net.add_shuffle(self.tensor)
         layer.reshape_dims = trt.Dims(list(shape))
         return self.of(layer)

@@ -1,4 +1,4 @@
-"""Converters of operators that rearrange, repeat, cut or pad a tensor in a regular pattern."""
+"""Converters of operators that rearrange, repeat, slice or pad a tensor in a regular pattern."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def convert_unsqueeze(call: Call, values: Value, dim: int) -> Value:
 
 @converts(aten.squeeze.dim, aten.squeeze.dims)
 def convert_squeeze(call: Call, values: Value, dims: int | list[int]) -> Value:
-    """An axis that varies stays, as it does in the exported graph."""
+    """A dynamic axis stays, as it does in the exported graph."""
     shape, dims = call.fakes[0].shape, [dims] if isinstance(dims, int) else dims
     return layout.squeeze(values, *(axis for axis in dims if shape and always(shape[axis] == 1)))
 

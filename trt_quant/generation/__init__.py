@@ -1,1 +1,1 @@
-"""Language models: one engine with a key-value cache, and transformers' generation loop around it."""
+"""Language models: one engine with a KV cache, and transformers' generation loop around it."""

@@ -14,7 +14,7 @@ from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 
 
 class CacheAdapter(DynamicCache):
-    """Stands for our own cache, which the first step makes."""
+    """Adapts the engine's KV cache, which prefill creates, to transformers' `Cache`."""
 
     own: Cache | None = None
     length = 0
@@ -31,7 +31,7 @@ class GenerationAdapter(PreTrainedModel, GenerationMixin):
     """The model for one call of ``generate`` at a time, which must be given a `CacheAdapter`.
 
     Attributes:
-        context: What the encoder or the vision tower made of the call's prompts.
+        context: The encoder's or vision tower's outputs for the prompts.
     """
 
     def __init__(self, runner: LanguageModelRunner, simulate: bool, device: torch.device) -> None:

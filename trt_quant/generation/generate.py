@@ -110,7 +110,7 @@ class Request:
         self._rows_each = max(self._config.num_beams or 1, self._returned)
 
     def complete(self, prompts: Sequence[Any], chat: bool, images: Sequence[Any] = ()) -> list[Completion]:
-        """Continue any number of texts, lists of token ids or sounds, in as many batches as it takes."""
+        """Continue any number of texts, lists of token ids or audio clips, in as many batches as it takes."""
         runner, size = self._runner, max(self._runner.max_batch // self._rows_each, 1)
         takes_sound = "input_features" in runner.encoder_specs
         rows = [
@@ -149,7 +149,7 @@ class Request:
         return completions
 
     def run_tensors(self, prompts: Any, mask: Any, pixels: Tensor | None) -> Any:
-        """Generate from token ids or a sound's features, as transformers' ``generate`` does."""
+        """Generate from token ids or audio features, as transformers' ``generate`` does."""
         runner = self._runner
         if pixels is not None and runner.encoder_specs:
             raise TrtQuantError("it takes no images", where=self._where, remedy="Leave them out.")

@@ -28,7 +28,7 @@ _CROSS = ("cross_keys", "cross_values")
 _MASK = ((1, 1, 1), (0, 1, 1))
 
 _TRIAL_SLOTS = 8
-# Rounding, of quantized activations too, stays far above this. A wrong mask or position does not.
+# Quantization noise stays far above this SQNR. A wrong mask or position does not.
 _TRIAL_DB = 15.0
 
 
@@ -70,7 +70,8 @@ def _inspect_causal(model: Any, ids: Tensor, max_length: int) -> CacheLayout:
         raise _refusal(model, "it does not keep keys and values for each layer")
     keys, values = _specs(own)
     past = Past.empty(len(ids), keys, values, ids.device)
-    # The first layer's keys depend on the tokens and positions alone, so no quantization blurs this.
+    # The first layer's keys depend on the tokens and positions alone, so quantization noise does not affect
+    # this.
     for skip_padding in (False, True):
         found = _first_keys(model, past, ids, mask, count_positions(mask, skip_padding))
         if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
@@ -136,7 +137,7 @@ def _check_config(model: Any) -> None:
 
 
 def _check_rotations(model: Any, max_length: int) -> None:
-    """A rotation that changes with the length would leave the keys in the cache out of date."""
+    """RoPE scaling that depends on the length would invalidate the cached keys."""
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:

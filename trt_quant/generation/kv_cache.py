@@ -84,7 +84,7 @@ class FixedCache:
         self.chunk = specs["input_ids"].max_shape[1]
 
         def zeros(spec: Any) -> Tensor:
-            # A size that varies, besides the batch, counts tokens.
+            # A dynamic size, besides the batch, counts tokens.
             sizes = [1 if symbol else size for symbol, size in zip(spec.symbols, spec.max_shape, strict=True)]
             return torch.zeros(rows, *sizes[1:], dtype=spec.dtype, device=device)
 
@@ -100,7 +100,7 @@ class FixedCache:
         return view
 
     def clear(self) -> None:
-        """Forget the tokens. Their values go too, since even a masked NaN can spoil an attention."""
+        """Reset the cache. The values are zeroed too, since even a masked NaN can corrupt attention."""
         for tensor in pytree.tree_leaves(self._buffers):
             tensor.zero_()
 
@@ -121,7 +121,7 @@ class FixedCache:
         width = max(int(lengths.max()), 1)
         positions = count_positions(mask, skip_padding=True) if positions is None else positions
         rows = torch.arange(len(ids))[:, None]
-        # Shorter rows go on with their padding. It lands beyond their lengths, and is overwritten later.
+        # Shorter rows also write their padding. It lands beyond their lengths, and is overwritten later.
         tokens = {"input_ids": ids, "position_ids": positions, **(images or {})}
         tokens = {name: one.cpu()[rows, order[:, :width]].to(self._device) for name, one in tokens.items()}
         wanted = torch.arange(width) if every_logit else (lengths - 1).clamp(min=0).unique()
@@ -160,7 +160,7 @@ class FixedCache:
         self._buffers["position_ids"][row].zero_()
 
     def reorder(self, rows: Tensor) -> None:
-        """Let each row go on from the given one, as beams do. The beams of a prompt share their context."""
+        """Reorder the rows for beam search. The beams of a prompt share their context."""
         length = int(self._buffers["cache_lengths"].max())
         for tensor in (*self._buffers["cache_keys"], *self._buffers["cache_values"]):
             tensor[:, :, :length] = tensor[:, :, :length][rows]

@@ -29,7 +29,7 @@ _DECODER_OUTPUT = SavedClass("transformers.modeling_outputs.Seq2SeqLMOutput", ["
 
 @dataclasses.dataclass(frozen=True)
 class EncoderOutputs:
-    """What the first program made of a batch, as arguments of the step.
+    """The encoder's or vision tower's outputs, as arguments of the step.
 
     Attributes:
         cross: A decoder's cross-attention, which every step reads.
@@ -50,7 +50,7 @@ class EncoderOutputs:
 
 
 class LanguageModelRunner:
-    """Calls a language model's programs, and fills in the key-value cache. It needs only torch.
+    """Calls a language model's programs, and fills in the KV cache. It needs only torch.
 
     Attributes:
         encoder_specs: The arguments of a decoder's encoder; empty for a causal model.

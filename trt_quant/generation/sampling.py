@@ -11,7 +11,7 @@ from trt_quant.common.text import did_you_mean
 from trt_quant.errors import TrtQuantError
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
-# Lists of what works, not of what doesn't: other options swap the cache, or fetch code from the Hub.
+# An allow-list: other options swap the cache, or fetch code from the Hub.
 _SETTINGS = (
     *_SAMPLING,
     *("do_sample", "num_beams", "num_return_sequences", "length_penalty", "early_stopping"),

@@ -1,7 +1,7 @@
 """The modules that are exported: one decoding step with its KV cache as tensors, and the encoders before it.
 
-Each row's tokens fill its first slots, with no padding between them. The model's own code runs unchanged: it
-gets a cache and masks of ours, through transformers' interfaces for those.
+The model's own code runs unchanged: it gets our cache and masks through transformers' interfaces for those.
+In a fixed cache, each row's tokens fill its first slots, with no padding between them.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Step(nn.Module):
         past_keys: list[Tensor],
         past_values: list[Tensor],
     ) -> dict[str, Any]:
-        # Export ties no sizes that merely broadcast.
+        # Tell torch.export that these dimensions are equal.
         for tensor in (attention_mask, position_ids, past_mask, *past_keys, *past_values):
             torch._check(tensor.shape[0] == input_ids.shape[0])
         for tensor in (attention_mask, position_ids):
@@ -85,7 +85,7 @@ class Step(nn.Module):
 
 
 def without_peft(model: Any) -> Any:
-    """Return the model of transformers inside PEFT's wrapper, which hands its keyword arguments on."""
+    """Return the model of transformers inside PEFT's wrapper, which forwards its keyword arguments."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
@@ -201,7 +201,7 @@ class _FixedLayer(DynamicLayer):
 
 
 def _tie(axis: int, first: Tensor, *others: Tensor | None) -> None:
-    """Export ties no sizes that merely broadcast."""
+    """Tell torch.export that these dimensions are equal."""
     for tensor in others:
         if tensor is not None:
             torch._check(tensor.shape[axis] == first.shape[axis])

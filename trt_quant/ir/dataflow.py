@@ -106,7 +106,7 @@ class Dataflow:
             # Of two branches that both end in a layer, the shorter is the skip.
             for branch, skip in sorted((operands, operands[::-1]), key=lambda pair: -self.depths[pair[0]]):
                 layer = self.layer_behind(branch)
-                # A transformer's sum goes on to a norm in float, so rounding its skip would gain nothing.
+                # A transformer's sum goes on to a norm in float, so quantizing its skip would gain nothing.
                 if layer is not None and ("conv" in operator_of(layer) or self._feeds_a_layer(add)):
                     yield Residual(add, layer, skip)
                     break

@@ -1,4 +1,4 @@
-"""The operator that stands for one projection of a mixture of experts."""
+"""The custom operator for one projection of a mixture of experts."""
 
 from __future__ import annotations
 

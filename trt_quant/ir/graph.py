@@ -27,7 +27,7 @@ _ROOT_NAME = "(model)"
 class Graph:
     """An FX graph with its constants. Adding a call infers its fake value, or folds it if it is constant.
 
-    It is no `fx.GraphModule`, because that generates Python code after each change, which large models feel.
+    It is not an `fx.GraphModule`, which regenerates Python code after each change: slow for large models.
     """
 
     def __init__(
@@ -206,7 +206,7 @@ def is_empty(fake: Any) -> bool:
 def always(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes is known to hold over their whole ranges. It adds no guard.
 
-    Export takes a size that varies to be at least 2, but an engine may be given 1.
+    Export takes a dynamic size to be at least 2, but an engine may be given 1.
     """
     if isinstance(condition, bool):
         return condition

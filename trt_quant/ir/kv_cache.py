@@ -1,4 +1,4 @@
-"""The two operators through which a model's graph uses a key-value cache of fixed size."""
+"""The two operators through which a model's graph uses a KV cache of fixed size."""
 
 from __future__ import annotations
 

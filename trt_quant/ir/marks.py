@@ -25,7 +25,7 @@ class Precision:
     """How an operand reaches its layer: in a quantized `format`, or else as plain `dtype`.
 
     Attributes:
-        requantized: For a weight that is rounded again at run time, the format of that rounding.
+        requantized: For a weight that is requantized at run time, that format.
     """
 
     dtype: torch.dtype
@@ -44,7 +44,7 @@ class Decision:
     """What lowering decided for one convolution, matmul, attention or embedding of the user's model.
 
     `weight` is the second operand, also where that is an activation. `softmax` is the format that an
-    attention's weights are rounded to, if any.
+    attention's weights are quantized to, if any.
     """
 
     module: str
@@ -82,7 +82,7 @@ class Marks:
 
     Attributes:
         probes: The places in the user's model that hold the same value as the node.
-        decisions: On a layer. A matmul that stands for several merged ones has one for each.
+        decisions: On a layer. A merged matmul has one for each original layer.
         direct: On a layer: its converter must add nothing between it and the dequantizes of its operands.
         adopted: On a library's quantize operator that stays in the graph, because it has a converter.
         emulated: On a quantizer: the builder must not see a Q/DQ that it could try to fuse.

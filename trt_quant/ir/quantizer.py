@@ -1,4 +1,4 @@
-"""One view of the nodes that round an activation, whichever operator they call."""
+"""A uniform view of the nodes that quantize an activation, whichever operator they call."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def weight_from_operands(*operands: Any) -> PackedWeight:
 
 
 def pack_with_own_arithmetic(graph: Graph, node: fx.Node, original: Any) -> fx.Node:
-    """Pack the quantizer at `node` with the codes that the source's operator, `original`, picks.
+    """Pack the quantizer at `node` with the quantized values that the source's operator, `original`, picks.
 
     Libraries differ at exact ties, which 16-bit weights often hit.
     """

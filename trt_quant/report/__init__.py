@@ -1,4 +1,4 @@
-"""What became of each layer. Nothing that this package imports loads torch."""
+"""The compilation report. Nothing that this package imports loads torch."""
 
 from trt_quant.report.layer import Advice, Fallback, LayerReport
 from trt_quant.report.report import Report

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch on the GPU. Sizes that vary count at their optimum.
+    """One launch on the GPU. Dynamic dimensions count at their opt size.
 
     Attributes:
-        name: The builder's name for it, which spells out the operations that it fuses.
-        kind: "matmul", "convolution", "attention", "dequantize" for one that only upcasts a packed weight,
+        name: The builder's name for it, which lists the operations that it fuses.
+        kind: "matmul", "convolution", "attention", "dequantize" for one that only dequantizes a weight,
             or "other".
         layers: The paths of the modules whose work it does.
         input_types: Of the values that it reads, such as "int8" or "float16".
-        weight_types: Of the constants that it reads, without single numbers.
+        weight_types: Of the constants that it reads, without scalars.
         bytes_moved: All that it reads and writes, weights included.
         estimated_ms: An estimate from a data sheet, not a measurement.
     """

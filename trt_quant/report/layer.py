@@ -23,9 +23,9 @@ class LayerReport:
         weight_format: Of the second operand, also where that is an activation.
         weight_bytes: Packed values and scales.
         multiply_adds: At the example's shapes.
-        weight_sqnr_db: The packed weight's signal to rounding noise, estimated from its codes and scales.
+        weight_sqnr_db: The weight's SQNR, estimated from its quantized values and scales.
         precision: The type that its kernel computes in, such as "int8" or "fp16", where that is known.
-        softmax_type: With `quantize_attention`, the type that an attention's softmax is rounded to.
+        softmax_type: With `quantize_attention`, the type that an attention's softmax is quantized to.
     """
 
     name: str
@@ -69,7 +69,7 @@ class Omission:
 
 @dataclass(frozen=True)
 class Advice:
-    """Something that will cost speed.
+    """A performance problem, and how to fix it.
 
     Attributes:
         name: The path of the module; empty for the model itself.

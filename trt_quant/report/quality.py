@@ -31,10 +31,10 @@ class Quality:
     """How close a model stays to its reference on some data. A measure that does not fit the output is None.
 
     Attributes:
-        sqnr_db: The ratio of signal to noise, in the output where it is lowest.
+        sqnr_db: The signal-to-quantization-noise ratio (SQNR), in the output where it is lowest.
         cosine: The mean cosine similarity. Hidden states of text are first averaged over each text's tokens.
         top1_agreement: The share of the predictions with the same best class or token.
-        kl: The Kullback-Leibler divergence from the reference, in nats a token or prediction.
+        kl: The Kullback-Leibler divergence from the reference, in nats per token or prediction.
         perplexity: Of a causal language model on the data.
         score: What the user's metric returned.
         predictions: How many tokens or rows the means are over.

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What became of each layer of a compiled model, and what its engines cost. It prints as a summary.
+    """Each layer's precision in a compiled model, and its engines' kernels and cost. It prints as a summary.
 
     Attributes:
         sources: The libraries that quantized the model.
@@ -28,7 +28,7 @@ class Report:
         unused_quantizers: Enabled quantizers that never ran, so that their tensors are not quantized.
         weight_bytes: Of all constants as they went to the builder, packed, and tied ones counted once.
         seconds: What each stage of the compilation took.
-        advice: What will cost speed, the most estimated time first.
+        advice: Performance advice, ordered by estimated time.
         kernels: In launch order. Empty if TensorRT gave no list.
         cost: The kernels' totals; None if there is no list.
         fp16_cost: With `compare_fp16`, the same for the model in FP16.

@@ -44,7 +44,7 @@ class LayerCheck:
 
 @dataclass(frozen=True)
 class LayerError:
-    """What quantization costs in a layer: its result against the float layer's, on the same input."""
+    """A layer's quantization error: its result against the float layer's, on the same input."""
 
     name: str
     kind: str
@@ -58,7 +58,7 @@ class Verification:
     Attributes:
         layers: The checks of convolutions, matmuls and attention.
         others: The checks of the values between them, and of the outputs.
-        ranking: If `verify` got the float model, the layers by what quantization costs them, the worst first.
+        ranking: If `verify` got the float model, the layers by quantization error, the worst first.
         indirect: The modules whose layers have no value of their own to compare, such as an LSTM's. They were
             checked only together with what follows them.
         other_shapes: The input shapes that were tried besides the given ones.

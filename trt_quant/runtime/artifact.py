@@ -28,8 +28,8 @@ class LanguageModel:
         positions_skip_padding: Whether the model, given no positions, counts only unmasked tokens.
         generation_config: The model's defaults for ``generate``.
         has_fixed_cache: Whether the step updates a cache of fixed size in place, or returns a longer one.
-        has_windows: Whether some layers of a step with a fixed cache see only the nearest slots.
-        image_token: For a model that takes images, the token that stands for a part of one.
+        has_windows: Whether some layers of a step with a fixed cache use sliding-window attention.
+        image_token: For a model that takes images, the image placeholder token.
     """
 
     vocabulary: int
@@ -45,7 +45,7 @@ class Artifact:
     """Named programs, with the report and whatever else is saved beside them.
 
     Attributes:
-        language_model: Set if the main program is a decoding step with a key-value cache.
+        language_model: Set if the main program is a decoding step with a KV cache.
         attachments: Named blobs, such as a tokenizer's files.
         libraries: For a loaded file, the versions that compiled it.
         file_name: For a loaded file, its name, which errors give.

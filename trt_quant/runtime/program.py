@@ -130,7 +130,7 @@ class Program:
         return self.run(inputs, Engine.run, self.choose_gpu(inputs))
 
     def run(self, inputs: Sequence[Any], run_engine: RunEngine, device: torch.device) -> Any:
-        """Compute the model's output from flat inputs, with `run_engine` standing for each engine."""
+        """Compute the model's output from flat inputs, with `run_engine` called for each engine."""
         moved = (value.detach().to(device) if isinstance(value, Tensor) else value for value in inputs)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             return self.signature.unflatten(self.body.run(run_engine, device, *moved))

@@ -13,7 +13,7 @@ from trt_quant.common.gpu import require_gpu
 
 @dataclass(frozen=True)
 class Timing:
-    """Latencies in milliseconds, and throughput in items, such as images or tokens, a second."""
+    """Latencies in milliseconds, and throughput in items, such as images or tokens, per second."""
 
     runs: int
     p50_ms: float

@@ -17,4 +17,4 @@ def _(values: Tensor, device: torch.device | None) -> Tensor:
 
 
 TRANSFER = torch.ops.trt_quant.transfer.default
-"""Copies to the CPU if `device` is None. Any other device stands for the one that the program runs on."""
+"""Copies to the CPU if `device` is None. Any other device means the one that the program runs on."""

@@ -1,4 +1,4 @@
-"""What became of a recipe in the self-test."""
+"""The outcome of a recipe in the self-test."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
 
 @dataclass
 class Outcome:
-    """What became of a recipe.
+    """The outcome of a recipe.
 
     Attributes:
         status: "skipped" if the machine lacks the recipe's library or format, or the library itself refuses.

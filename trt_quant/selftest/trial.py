@@ -23,7 +23,10 @@ from trt_quant.selftest.recipes import RECIPES, TrialRecipe
 
 
 def try_recipe(name: str, on_step: Callable[[Outcome], None] = lambda outcome: None) -> Outcome:
-    """Return the recipe's outcome, whatever fails. `on_step` hears of each step, in case the process dies."""
+    """Return the recipe's outcome, whatever fails.
+
+    `on_step` is called at each step, in case the process dies.
+    """
     recipe, outcome = RECIPES[name], Outcome(name)
     if installed.version_of(recipe.library) is None:
         return Outcome(name, SKIPPED, reason=f"{recipe.library} is not installed")

@@ -1,1 +1,1 @@
-"""Packages engines for TorchServe and Triton. Only what runs inside TorchServe loads torch."""
+"""The OpenAI-compatible server, and the packages and handlers for TorchServe and Triton."""

@@ -1,4 +1,4 @@
-"""Picks each request's next token, and turns its tokens into text as they come."""
+"""Samples each request's next token, and detokenizes incrementally."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _IDLE = {"repetition_penalty": (0, 1), "top_p": (1,), "typical_p": (1,), "forced
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a request wants its tokens. None stands for the model's own default."""
+    """A request's sampling parameters. None means the model's default."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -42,7 +42,7 @@ class Sampling:
 
 
 class Sampler:
-    """One request's choice of tokens. It has its own random numbers, so no other request can change them.
+    """Samples one request's tokens, with its own random generator, so that other requests can't affect them.
 
     `defaults` is the checkpoint's generation config. `prompt` is what the decoder has before the answer.
     """
@@ -107,7 +107,7 @@ def _rules(ends: Any, start: int) -> dict[str, Callable[[Any], Any]]:
 
 
 class TextStream:
-    """Decodes tokens as they come. It holds back half a character, and what may become a stop string.
+    """Decodes tokens as they come. It holds back an incomplete character, and what may become a stop string.
 
     Attributes:
         has_stopped: Whether the text has reached a stop string, which is left out.

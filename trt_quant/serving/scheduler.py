@@ -1,4 +1,4 @@
-"""Generates for many requests at once. They join and leave the cache's rows between two steps."""
+"""Continuous batching: requests join and leave the rows of the KV cache between decoding steps."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class QueueFull(TrtQuantError):
 
 
 class Piece(NamedTuple):
-    """What a step added to an answer. `finish` is "stop", "length" or "error" on the last one."""
+    """The text that a step added to a response. `finish` is "stop", "length" or "error" on the last one."""
 
     text: str
     finish: str | None = None
@@ -35,7 +35,10 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """One answer in the making. The scheduler's thread calls `emit`; any thread may set `is_cancelled`."""
+    """One sequence being generated.
+
+    The scheduler's thread calls `emit`; any thread may set `is_cancelled`.
+    """
 
     prompt: list[int]
     sampler: Sampler
@@ -64,10 +67,10 @@ def why_rows_take_turns(runner: LanguageModelRunner) -> str | None:
 
 
 class Scheduler:
-    """Owns the cache, and a thread that steps it.
+    """Owns the KV cache, and the thread that runs prefill and decode.
 
-    Rows are stepped together only if they are proven independent. Otherwise each job has a cache of its own,
-    and they take turns.
+    Rows are batched only if they are proven independent. Otherwise each job has a cache of its own,
+    and they run in turn.
     """
 
     def __init__(

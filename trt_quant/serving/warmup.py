@@ -1,4 +1,4 @@
-"""Runs a model once before its server takes requests, and holds the plans against the simulator."""
+"""Runs a model once before its server takes requests, and compares the plans with the simulator."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 
 
 class _PlanFailure(TrtQuantError):
-    """A plan raised an error, which no input excuses."""
+    """A plan raised an error, which random inputs can't explain."""
 
 
 def get_ready(compiled: CompiledModule, simulate: bool, check: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""`Input`: a description of an input, in place of an example tensor."""
+"""`Input`: a description of an input, instead of an example tensor."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ METADATA = "module.json"
 _LIBRARIES = ("transformers", "diffusers", "peft")
 # SDXL's pipeline reads unet.add_embedding.linear_1.in_features.
 _CHILD_LEVELS = 2
-# No other text is kept, since a file may be handed on.
+# No other text is kept, since a file may be shared.
 _TEXTS = ("main_input_name", "base_model_prefix")
 _OFF_BY_DEFAULT = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -88,7 +88,7 @@ class ModelMetadata:
     ) -> tuple[tuple[Any, ...], dict[str, Any], bool]:
         """Drop the arguments that are at their defaults, and add those that were compiled at theirs.
 
-        Also return whether the caller asks for a tuple in place of the output class. A call that can't be
+        Also return whether the caller asks for a tuple instead of the output class. A call that can't be
         made to fit is returned as it is, for the signature to refuse.
         """
         given = {**dict(zip(signature.positional, args, strict=False)), **kwargs}

@@ -24,7 +24,7 @@ class TensorSpec(ShapeRange):
     """A tensor's type and shapes.
 
     Attributes:
-        symbols: For each dimension that varies, its size as an expression such as ``s0`` or ``2*s0``.
+        symbols: For each dynamic dimension, its size as an expression such as ``s0`` or ``2*s0``.
             Dimensions with the same expression are equal.
     """
 
@@ -114,7 +114,7 @@ class Signature:
         positional: The names that positional arguments take, in order.
         arguments: The structure of each argument that the model was compiled with.
         inputs: The leaves of those arguments, in order.
-        rows_mix_at: The first call that is not known to keep the rows of a batch apart, if there is one.
+        rows_mix_at: The first call that is not proven independent across the batch, if there is one.
         table_rows: For each input that indexes an embedding table, the table's rows.
     """
 

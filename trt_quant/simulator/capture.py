@@ -188,7 +188,7 @@ def _attention_inputs(attention: Any) -> list[str | None]:
 
 
 def _plain(value: Any) -> Any:
-    """Turn one of TensorRT's values into numbers, strings and lists. None stands for one that is not set."""
+    """Turn one of TensorRT's values into numbers, strings and lists. None means that it is not set."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if type(value).__name__.startswith("Dims"):

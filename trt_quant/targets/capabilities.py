@@ -69,7 +69,7 @@ def first_target_with(family: str, toolchain: Toolchain) -> int:
 
 
 def missing_kernel(family: str, operation: Operation, toolchain: Toolchain) -> Reason | None:
-    """Say why the toolchain has no such kernel; None if it has one."""
+    """Return why the toolchain has no such kernel; None if it has one."""
     what = {"family": family.upper(), "operation": operation}
     kernel = next((k for k in KERNELS if (k.family, k.operation) == (family, operation)), None)
     if kernel is None or (family == "mxfp4" and Quirk.NO_MXFP4 in toolchain.quirks):
@@ -86,7 +86,7 @@ def missing_kernel(family: str, operation: Operation, toolchain: Toolchain) -> R
 
 
 def dynamic_quantize_obstacle(format: Format, toolchain: Toolchain) -> Reason | None:
-    """Say why TensorRT's dynamic quantize can't find this activation's block scales; None if it can."""
+    """Return why TensorRT's dynamic quantize can't find this activation's block scales; None if it can."""
     is_undocumented = format.family == "mxfp4" and Quirk.NO_MXFP4 in toolchain.quirks
     if is_undocumented or format.block[-1] != MICROSCALE_BLOCKS.get(format.family):
         return Cause.ACTIVATION_BLOCKS(family=format.family.upper(), size=format.block[-1])
@@ -98,7 +98,7 @@ def dynamic_quantize_obstacle(format: Format, toolchain: Toolchain) -> Reason | 
 def obstacle(
     operation: Operation, activation: Format, other: Format, toolchain: Toolchain, *, other_is_weight: bool
 ) -> Reason | None:
-    """Say why no kernel takes these two quantized operands; None if one does.
+    """Return why no kernel takes these two quantized operands; None if one does.
 
     A matmul's weight is laid out ``[out, in]``, and a convolution's has its output channels first.
     """

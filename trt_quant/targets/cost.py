@@ -39,5 +39,5 @@ DATA_SHEETS = {
 
 
 def data_sheet(architecture: int) -> DataSheet:
-    """Return the GPU that stands for an architecture: its own, or else the nearest older one's."""
+    """Return the reference GPU of an architecture: its own, or else the nearest older one's."""
     return DATA_SHEETS[max(known for known in DATA_SHEETS if known <= max(architecture, 75))]

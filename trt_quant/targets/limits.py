@@ -1,4 +1,7 @@
-"""The shapes for which a low-precision kernel exists and pays. `capabilities` says which formats have one."""
+"""The shapes for which a low-precision kernel exists and is faster.
+
+`capabilities` says which formats have one.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ SMALLEST_WIDTH = 16
 """Tensor cores work on tiles of this many channels, and pad anything narrower."""
 
 COMPUTE_BOUND_ROWS = 256
-"""From about this many rows on, a matmul waits for arithmetic and no longer for its weight."""
+"""From about this many rows on, a matmul is compute-bound."""
 
 KERNEL_SOURCE_BYTES = 135_000
 """What each distinct generated kernel adds to a TensorRT-RTX plan, at most."""
@@ -39,7 +42,7 @@ def why_matmul_stays_float(inputs: int, outputs: int) -> Reason | None:
 def why_convolution_stays_float(
     shape: Sequence[int], family: str, *, groups: int = 1, transposed: bool = False
 ) -> Reason | None:
-    """Say why no low-precision kernel takes a convolution with a weight of this shape."""
+    """Return why no low-precision kernel takes a convolution with a weight of this shape."""
     if groups > 1:
         return Cause.GROUPED_CONVOLUTION()
     inputs, outputs = shape[:2] if transposed else (shape[1], shape[0])
@@ -51,7 +54,7 @@ def why_convolution_stays_float(
 
 
 def why_attention_wont_fuse(family: str, head_size: int, sequence: int | None = None) -> Reason | None:
-    """Say why no fused kernel takes this attention. Without `sequence`, its length is not judged."""
+    """Return why no fused kernel takes this attention. Without `sequence`, its length is not judged."""
     if head_size not in _FUSED_HEAD_SIZES.get(family, ()):
         return Cause.HEAD_SIZE(family=family.upper(), size=head_size)
     if sequence is not None and family == "int8" and sequence > _LONGEST_INT8_SEQUENCE:

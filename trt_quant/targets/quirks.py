@@ -1,4 +1,4 @@
-"""The faults and habits of TensorRT's builders that we work around, and which builders have each.
+"""The bugs and limitations of TensorRT's builders that we work around, and which builders have each.
 
 Each has a test that builds without the workaround and expects the symptom, so a new builder shows which can
 go. Standard TensorRT has not been tried. It gets the workarounds that avoid a failure, and none of the
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 
 class Quirk(enum.Enum):
-    """A fault or habit of a builder. Each value gives the symptom, and then the workaround."""
+    """A bug or limitation of a builder. Each value gives the symptom, and then the workaround."""
 
     INT8_CONVOLUTION = "Fails on an INT8 convolution. We round its input in float layers."
     BF16_DECONVOLUTION = "Fails on a BF16 transposed convolution. We compute it in FP32."

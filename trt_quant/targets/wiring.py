@@ -1,4 +1,4 @@
-"""Answers what `rules` asks about a captured network's tensors."""
+"""Graph queries on a captured network, for `rules`."""
 
 from __future__ import annotations
 

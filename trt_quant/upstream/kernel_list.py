@@ -42,7 +42,7 @@ _SCRATCH = re.compile(r"Total Activation Memory: (\d+)")
 
 
 class KernelOperand(NamedTuple):
-    """A tensor that a kernel reads or writes. A size that varies is -1."""
+    """A tensor that a kernel reads or writes. A dynamic size is -1."""
 
     name: str
     shape: tuple[int, ...]
@@ -188,7 +188,7 @@ def _from_entry(entry: Mapping[str, Any]) -> ListedKernel:
         ]
         for role in ("Inputs", "Constants", "Outputs")
     }
-    # Standard TensorRT's own layers give their weights apart.
+    # Standard TensorRT's own layers list their weights separately.
     for role in ("Weights", "Bias"):
         if entry.get(role, {}).get("Count"):
             roles["Constants"].append(

@@ -1,4 +1,4 @@
-"""Makes ModelOpt's layers compute their eager numbers, in a form that can be traced and run on the CPU."""
+"""Makes ModelOpt's layers match their eager results, in a form that can be traced and run on the CPU."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _NVFP4_BITS = (4, 2, 8, 4)
 
 @contextlib.contextmanager
 def eager_numbers() -> Iterator[None]:
-    """Hide ``export_torch_mode`` from the layers whose numbers it changes, and replace the Conv3d kernel.
+    """Hide ``export_torch_mode`` from the layers whose results it changes, and replace the Conv3d kernel.
 
-    In that mode a recurrent layer skips its quantizers, and a weight is rounded even where a parent module or
-    a LoRA adapter reads it in float.
+    In that mode a recurrent layer skips its quantizers, and a weight is quantized even where a parent module
+    or a LoRA adapter reads it in float.
     """
     replacements = {"is_torch_export_mode": lambda: False, "conv3d_implicit_gemm_cuda": _conv3d}
     with contextlib.ExitStack() as stack:

@@ -39,7 +39,7 @@ def is_about_layout(guard: Any) -> bool:
 
 @contextlib.contextmanager
 def only_layout_guards(shape_env: Any) -> Iterator[None]:
-    """Raise where traced code branches on a size that varies. No guard narrows the sizes' ranges.
+    """Raise where traced code branches on a dynamic size. No guard narrows the sizes' ranges.
 
     Only the call stack tells torch's own questions about strides from such a branch.
     """

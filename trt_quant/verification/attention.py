@@ -14,7 +14,7 @@ from trt_quant.signature.probe import Probe
 
 
 def rounded_softmaxes(report: Report) -> dict[Probe, Element]:
-    """Return the attentions whose softmax the engines round, with the type that each is rounded to."""
+    """Return the attentions whose softmax the engines quantize, with each one's type."""
     calls: dict[str, itertools.count[int]] = defaultdict(itertools.count)
     types = {
         Probe(layer.name, "attention", next(calls[layer.name])): layer.softmax_type
@@ -35,7 +35,7 @@ def attend_with_rounded_softmax(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Compute ``scaled_dot_product_attention``, with a softmax of 1 as the element type's largest code."""
+    """Compute ``scaled_dot_product_attention``, with a softmax of 1 as the element type's largest value."""
     if attn_mask is not None:
         attn_mask = (
             torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask.float()

@@ -1,4 +1,4 @@
-"""Judges one value of the network against the model's: integers exactly, floats by energy and by element."""
+"""Compares one value of the network with the model's: integers exactly, floats by SQNR and elementwise."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Holds what each plan computes on a GPU against the simulator.
+"""Compares each plan's outputs on a GPU with the simulator's.
 
 A plan shows only its outputs, and with quantized activations one value that rounds the other way changes all
 that follows. So the tolerance is measured: the simulator runs again with more rounding noise than a GPU has.
@@ -72,7 +72,7 @@ def _disturbed_runs(engine: Engine, inputs: Sequence[Tensor]) -> Iterator[list[T
     def disturb(layer: Layer, value: Tensor) -> Tensor:
         if layer.kind not in _ROUNDING_KINDS or not value.is_floating_point():
             return value
-        # A sum's error follows its terms, for which the average result stands.
+        # A sum's error follows its terms, which the average result approximates.
         sizes = value.float().abs().nan_to_num(0, 0, 0)
         spread = (_BF16_NOISE if value.dtype == torch.bfloat16 else _NOISE) * (sizes + sizes.mean()) / 2
         return (value.float() + spread * torch.randn(value.shape, generator=generator)).to(value.dtype)

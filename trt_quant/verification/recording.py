@@ -84,7 +84,7 @@ def record_export_branches(
     """Return the probes' values for a model that runs other layers while it is exported; None for any other.
 
     Only the modules that differ take their values from the export's branch. The rest keep their eager values,
-    and feed those to the branch, so the engine is still held against the eager model.
+    and feed those to the branch, so the engine is still compared with the eager model.
     """
     with pretending_to_export():
         try:
@@ -94,7 +94,7 @@ def record_export_branches(
         if counts == eager.counts:
             return None
         differing = {place for place in (*counts, *eager.counts) if counts[place] != eager.counts[place]}
-        # Such a module also hands its children other inputs, as experts do their quantizers.
+        # Such a module also hands its children other inputs, as experts do to their quantizers.
         parents = {path for path, _ in differing}
         kept = {
             p: value

@@ -21,7 +21,7 @@ from trt_quant.signature.structure import flatten_with_paths
 from trt_quant.simulator import Network, Simulation
 
 _SUMS_OF_PRODUCTS = ("matrix_multiply", "einsum", "convolution", "deconvolution")
-# Noise before these could flip a code, and the step would count as rounding error.
+# Noise before these could flip a quantized value, and the step would count as rounding error.
 _ROUNDING_KINDS = ("quantize", "dynamic_quantize", "dequantize")
 _ROUNDING_OPERATIONS = ("round", "floor", "ceil")
 

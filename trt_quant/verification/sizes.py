@@ -1,4 +1,4 @@
-"""Makes inputs of other sizes from the user's: the min, the max and an odd size of each varying dimension."""
+"""Makes inputs of other sizes from the user's: the min, the max and an odd size of each dynamic dimension."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from trt_quant.signature.sizes import as_linear
 Sizes = dict[str, int]
 """A value for each symbol in the inputs' shapes."""
 
-# Limits on the values that one trial records, which bound its memory and time.
+# Limits on the values that one comparison records, which bound its memory and time.
 _VALUES_WITH_ALL_AT_MAX = 2**22
 _VALUES_WITH_ONE_AT_MAX = 2**27
 
 
 class Resizer:
-    """Chooses the sizes to try, and cuts or repeats the given inputs to fit them."""
+    """Chooses the sizes to try, and truncates or tiles the given inputs to fit them."""
 
     def __init__(self, signature: Signature, inputs: Sequence[Any], recorded_values: int) -> None:
         self._signature, self._inputs, self._recorded_values = signature, inputs, recorded_values
@@ -101,7 +101,7 @@ def _varying_axes(spec: Any) -> Iterator[tuple[int, tuple[str, int, int]]]:
 
 
 def _resized(tensor: Tensor, axis: int, size: int, generator: torch.Generator) -> Tensor:
-    """Cut or repeat a tensor along an axis, which keeps token ids, masks and the like valid."""
+    """Truncate or tile a tensor along an axis, which keeps token ids, masks and the like valid."""
     have = tensor.shape[axis]
     if size <= have:
         return tensor.narrow(axis, 0, size).contiguous()

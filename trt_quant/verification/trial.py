@@ -24,7 +24,7 @@ LAYER_KINDS = ("matmul", "convolution", "attention")
 _REQUIRED_DB = {torch.float32: 70.0, torch.float16: 55.0, torch.bfloat16: 40.0}
 # INT8's own noise is at 41 to 44 dB, so BF16's figure would let a lost Q/DQ through.
 _INT8_LAYER_DB = 45.0
-# The noise that stands for rounding is this far below what a value of the type must reach.
+# The noise that models rounding is this far below what a value of the type must reach.
 _NOISE_MARGIN_DB = 7.0
 _NOISE_DRAWS = 8
 
@@ -86,7 +86,7 @@ def _judge_all(artifact: Artifact, replay: Replay, outputs: dict[Place, Any]) ->
         required = max(by_type, _INT8_LAYER_DB) if input_type(place) == "int8" else by_type
         if place not in expected:
             return Comparison(-LIMIT_DB, required, "the model has no such output")
-        # An MX scale is a power of two, so the division is exact and everyone agrees on the ties.
+        # An MX scale is a power of two, so the division is exact and all implementations agree on ties.
         tied = () if input_type(place).startswith("mx") else tied
         others = ([run[place] for run in runs] for runs in (tied, perturbed))
         return judge(expected[place], actual[place], required, *others)

@@ -44,7 +44,7 @@ def why_not_convertible(node: fx.Node, settings: Any) -> Reason | None:
     types = dict.fromkeys(fake.dtype for fake in tensors if not _is_image_cast(node, fake))
     for dtype in (dtype for dtype in types if dtype not in ANY):
         return Cause.UNSUPPORTED_TYPE(dtype=dtype)
-    # Quantizers have tests of their own, and a user answers for a converter that they registered.
+    # Quantizers have tests of their own, and the user is responsible for a converter that they registered.
     if _is_quantizer(node) or registry.is_third_party(converter):
         return None
     if node.target not in TESTED_TYPES:

@@ -1,7 +1,7 @@
 """The operators that may enter an engine, each with the types that its operands and results may have.
 
 ``tests/end_to_end/conformance`` fails unless a sample reaches an engine for each operator in each of its
-types, and with sizes that vary.
+types, and with dynamic sizes.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ from trt_quant.upstream import IS_RTX
 from trt_quant.upstream.toolchain import installed_version
 
 Limit = Callable[[fx.Node], Reason | str | bool | None]
-"""Returns a reason or a description of the form for a call that is beyond it, and otherwise a false value."""
+"""Returns why a call is unsupported, or a false value if it is supported."""
 
 _LIMITS: dict[Any, list[Limit]] = {}
 _SMALLEST_DIVISOR = 2.0**-20

@@ -1,1 +1,1 @@
-"""Collects the report, and finds what will cost speed."""
+"""Collects the report, and finds performance problems."""

@@ -1,4 +1,4 @@
-"""Finds what will cost speed, from the lowered graph and the engines' kernels."""
+"""Finds performance problems, from the lowered graph and the engines' kernels."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def lone_operands(context: DiagnosticContext) -> Iterator[Advice]:
             )
             yield from context.advice(node, "one_operand", problem, "Quantize all its operands, or none.")
     for node, layer in context.in_mode("weight_only"):
-        # A matmul of few rows waits for its weight, so there the smaller weight is the whole gain.
+        # A matmul of few rows is memory-bound, so a smaller weight is the whole gain.
         is_short = layer.kind != "convolution" and rows_of(context, node) < limits.COMPUTE_BOUND_ROWS
         if context.flow.layers or not is_short:
             problem = "Only its weight is quantized, which saves bytes but no arithmetic."

@@ -61,7 +61,7 @@ class DiagnosticContext:
         return sum(decision.multiply_adds for decision in self.decisions.get(node, ()))
 
     def estimate_ms(self, *nodes: fx.Node | None) -> float:
-        """Estimate the time of the kernels that compute these calls, or that upcast their weights."""
+        """Estimate the time of the kernels that compute these calls, or that dequantize their weights."""
         return sum(self._estimate_ms(node) for node in nodes if node is not None)
 
     def _estimate_ms(self, node: fx.Node) -> float:

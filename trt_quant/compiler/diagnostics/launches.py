@@ -1,6 +1,6 @@
 """Maps each kernel to the calls and layers that it computes, and estimates its time at the opt shapes.
 
-The list shows a size that varies as -1, and may have merged or reordered dimensions. So each operand is
+The list shows a dynamic size as -1, and may have merged or reordered dimensions. So each operand is
 matched, by its fixed sizes, with a value of the graph that the kernel reads or writes.
 """
 
@@ -52,7 +52,10 @@ class Launch:
 
     @property
     def precision(self) -> str:
-        """The type that it computes in. A kernel with one packed operand upcasts that to the other's type."""
+        """The type that it computes in.
+
+        A kernel with one quantized operand dequantizes it to the other's type.
+        """
         types = [operand.type for operand in self.operands]
         return next((name for name in types if name in FLOAT_TYPES), types[0])
 
@@ -186,7 +189,7 @@ def at_optimum(
 ) -> list[ListedKernel]:
     """Return the kernels with no -1 in any shape. `nodes` has the engine's calls by name."""
     counts = {spec.name: math.prod(spec.opt_shape) for spec in inputs}
-    # For each tensor with open sizes, the fixed part of its count, and the whole.
+    # For each tensor with dynamic dimensions, the fixed part of its count, and the whole.
     known = {
         spec.name: (_fixed_count(-1 if s.min != s.max else s.min for s in spec.dimensions), counts[spec.name])
         for spec in inputs
@@ -215,7 +218,7 @@ def at_optimum(
 
 
 def _open_shapes(nodes: Iterable[fx.Node]) -> list[Any]:
-    """Return the shapes with a size that varies, among the nodes' values and any attention's scores."""
+    """Return the shapes with a dynamic size, among the nodes' values and any attention's scores."""
     shapes: list[Any] = []
     for node in nodes:
         shapes += [fake.shape for fake in pytree.tree_leaves(fake_of(node)) if isinstance(fake, Tensor)]

@@ -56,7 +56,7 @@ def weights_of(layer: fx.Node) -> list[fx.Node]:
 
 
 def separate_dequantizes(layer: fx.Node, launches: Launches) -> list[Launch]:
-    """Return the kernels that upcast the layer's whole weight without computing the layer."""
+    """Return the kernels that dequantize the layer's whole weight without computing the layer."""
     return [
         launch
         for weight in weights_of(layer)
@@ -71,7 +71,7 @@ def separate_dequantizes(layer: fx.Node, launches: Launches) -> list[Launch]:
 def _all_experts_dequantized(
     node: fx.Node, decision: Decision, toolchain: Toolchain, launches: Launches
 ) -> Reason | None:
-    """Say so if a kernel upcasts the whole stack, where one should gather the chosen experts from it."""
+    """Report a kernel that dequantizes the whole stack, where one should gather the chosen experts."""
     weights = node.args[1]
     while decision.mode == "weight_only" and weights.target is not DEQUANTIZE and weights.all_input_nodes:
         weights = weights.all_input_nodes[0]
@@ -83,7 +83,7 @@ def _all_experts_dequantized(
 def _float_kernel(
     node: fx.Node, decision: Decision, toolchain: Toolchain, launches: Launches
 ) -> Reason | None:
-    """Say how the kernels show that the layer does not read its operands packed. No kernels show nothing."""
+    """Return the kernel list's evidence that the layer does not read quantized operands, if there is any."""
     for launch in launches.computing(node):
         packed = [
             one for one in (*launch.kernel.inputs, *launch.kernel.constants) if one.type in PACKED_TYPES
@@ -100,7 +100,7 @@ def _float_kernel(
 
 
 def _unfit_shape(node: fx.Node, decision: Decision, ranges: SymbolRanges) -> Reason | None:
-    """Say why no low-precision kernel takes these shapes.
+    """Return why no low-precision kernel takes these shapes.
 
     The GPU then picks a float one, whatever the list says.
     """
@@ -123,7 +123,7 @@ def _unfit_shape(node: fx.Node, decision: Decision, ranges: SymbolRanges) -> Rea
 
 
 def unfit_attention(node: fx.Node, family: str, keys: Sequence[Any], ranges: SymbolRanges) -> Reason | None:
-    """Say why no fused kernel takes an attention whose `keys` have this length and head size."""
+    """Return why no fused kernel takes an attention whose `keys` have this length and head size."""
     length, head_size = map(ranges.optimum, keys)
     is_fp32 = family == "fp8" and fake_of(node).dtype == torch.float32
     return limits.why_attention_wont_fuse(family, head_size, length) or (

@@ -23,7 +23,7 @@ from trt_quant.report.layer import Omission
 from trt_quant.report.report import Report
 from trt_quant.signature.signature import user_inputs
 
-# A weight counts from this many values on. A table is only looked up, so it costs memory but no time.
+# The smallest sizes worth reporting. An embedding is only gathered from, so it costs memory but no time.
 _LARGE_WEIGHT, _LARGE_TABLE = 2**14, 2**20
 _LARGE_SHARE = 0.05
 _MULTIPLYING = re.compile(

@@ -34,7 +34,7 @@ _FUSED_OR_GONE = MOVES | ARITHMETIC | ACTIVATIONS | {"neg", "abs", "round", "ama
 
 
 def as_row(decision: Decision, precision: str | None) -> LayerReport:
-    """Put a decision into the report's words."""
+    """Convert a decision to a row of the report."""
     return LayerReport(
         name=decision.module,
         kind=decision.kind,
@@ -104,7 +104,7 @@ def check(
 
 
 def _first_change(context: DiagnosticContext, advice: Sequence[Advice]) -> str:
-    """Say what to change for speed: the advice with the most estimated time, if there is any."""
+    """Return what to change for speed: the advice with the most estimated time, if there is any."""
     if advice:
         entry, _, _, names = group_advice(advice)[0]
         return f"{abridged(names)}: {entry.problem} {entry.change}"
@@ -122,7 +122,7 @@ def _by_reason(layers: Sequence[Decision], most: int | None) -> str:
 
 
 def no_faster_than_fp16(context: DiagnosticContext, fp16_cost: Cost | None) -> float | None:
-    """Return FP16's estimated time, if the model is quantized and its engines' is no shorter."""
+    """Return FP16's estimated time, if the model is quantized and its engines are no faster."""
     launches, cost = context.launches, context.launches.cost
     if cost is None or not (context.has_packed_weights or context.flow.layers):
         return None

@@ -76,7 +76,7 @@ def make_examples(
         if isinstance(leaf, Input):
             examples.append(_example(leaf, device_of(model) or CPU))
             if leaf.dynamic_axes:
-                # Export would take a size that is at most 2 for a constant.
+                # Export would specialize a size that is at most 2.
                 ranges[examples[-1]] = {
                     axis: Dim.DYNAMIC(max=max(leaf.max_shape[axis], 3)) for axis in leaf.dynamic_axes
                 }
@@ -120,6 +120,6 @@ def positional_names(model: nn.Module, examples: Examples) -> tuple[str, ...]:
 
 
 def _example(spec: Input, device: torch.device) -> Tensor:
-    # Export takes a size of 0 or 1 for a constant.
+    # Export specializes sizes of 0 and 1.
     shape = [max(size, 2) if axis in spec.dynamic_axes else size for axis, size in enumerate(spec.opt_shape)]
     return torch.ones(shape, dtype=spec.dtype, device=device)

@@ -210,7 +210,7 @@ def _trace(module: nn.Module, examples: Examples) -> ExportedProgram:
         has_unit_size = any(isinstance(leaf, Tensor) and 1 in leaf.shape for leaf in examples.leaves)
         if examples.dynamic_shapes is None or not has_unit_size:
             raise
-    # By default export takes an example's size of 1 for a constant, even where the user says that it varies.
+    # By default export specializes an example's size of 1, even if it is marked dynamic.
     with fx_config.patch(backed_size_oblivious=True):
         return attempt()
 

@@ -1,4 +1,4 @@
-"""Notices the moment at which a model's code fixes a size that is meant to vary, and says where."""
+"""Detects where a model's code specializes a dynamic dimension to a constant."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NOT_THE_MODELS = (os.path.dirname(torch.__file__) + os.sep, __file__.rpartition
 
 
 class FixedSizes:
-    """Watches the export of a borrowed model. `error` describes the first size that it fixed, if any.
+    """Watches the export of a borrowed model. `error` describes the first specialized dimension, if any.
 
     A size from an `Input` must vary, so there export stops at once. One from `dynamic_shapes` may be
     ``Dim.AUTO``, so there the error only replaces export's own.

@@ -26,8 +26,8 @@ _MERGE = "Compile without lora_rank, which builds the adapter in."
 class SwappableLora(nn.Module):
     """One layer's branch. `weights` returns its ``down`` and ``up``.
 
-    An adapter is for the float model, so the branch undoes the factors that `quantize` gave to the layer's
-    input channels, and applies those of its output channels.
+    An adapter is for the float model, so the branch undoes the smoothing scales that `quantize` applied to
+    the layer's input channels, and applies those of its output channels.
     """
 
     before: Tensor | None
@@ -87,7 +87,7 @@ class LoraBranches:
             self._planned |= {path: Slot(down, up, position) for position, path in enumerate(paths)}
 
     def attach(self, model: nn.Module) -> None:
-        """Add the branches to a borrowed model, in place of PEFT's own."""
+        """Add the branches to a borrowed model, instead of PEFT's own."""
         device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
         for name, stack in self.stacks.items():
             model.register_buffer(name, stack.to(device))
@@ -174,7 +174,7 @@ def _shape_of(layer: Any) -> tuple[int, int, torch.dtype]:
     layer = layer.base_layer if _is_peft_layer(layer) else layer
     sizes = (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
     weight = layer._modules.get("weight_packed") or layer.weight
-    # ModelOpt's compressed weights are bytes, and state their type apart.
+    # ModelOpt's compressed weights are bytes, and keep their dtype in metadata.
     return *sizes, getattr(weight, "metadata", {}).get("dtype", weight.dtype)
 
 

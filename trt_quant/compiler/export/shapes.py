@@ -81,7 +81,7 @@ class SymbolRanges:
         self._check_assumptions(names, fakes)
 
     def _check_assumptions(self, names: Sequence[str], fakes: Sequence[Any]) -> None:
-        """Export follows the example's branch, unasked. Find the guards that then fail within the range.
+        """Export silently follows the example's branch. Find the guards that then fail within the range.
 
         If they hold for the multiples of some step, the engine takes only those. Otherwise warn.
         """

@@ -19,7 +19,7 @@ def reference_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Compute a linear layer in FP32, as the kernels do when they accumulate exact products of codes."""
+    """Compute a linear layer in FP32, as the kernels do when they accumulate exact products."""
     return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(dtype)
 
 

@@ -53,7 +53,7 @@ def generation_routes(scheduler: Scheduler, tokenizer: Any, name: str, metrics: 
 
 
 class _Answer:
-    """The jobs of one request, and their pieces in OpenAI's shapes."""
+    """The jobs of one request, and their chunks in OpenAI's format."""
 
     def __init__(
         self,

@@ -52,7 +52,10 @@ class TritonPythonModel:
 
 
 class _Computing:
-    """From tensors to tensors. Triton gathers the requests, and `Service` joins those that fit together."""
+    """A model of tensors.
+
+    Triton's dynamic batcher gathers the requests, and `Service` concatenates those that fit together.
+    """
 
     def __init__(self, compiled: CompiledModule, simulate: bool) -> None:
         self._program, self._service = artifact_of(compiled).main, Service(compiled, simulate, 0)
@@ -78,7 +81,7 @@ class _Computing:
 
 
 class _Generating:
-    """From a text to its continuation, whole or in pieces."""
+    """Text generation, streamed or whole."""
 
     def __init__(self, compiled: CompiledModule, simulate: bool, settings: Mapping[str, str]) -> None:
         from trt_quant.serving.scheduler import Scheduler

@@ -128,7 +128,7 @@ def _package_python(
 
 
 def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> tuple[Any, int, str | None]:
-    """The model is decoupled: it batches between steps itself, and may answer in many pieces."""
+    """The model is decoupled: it batches between steps itself, and may stream its response."""
     import trt_quant
     from trt_quant.api.compiled import artifact_of
     from trt_quant.generation.runner import LanguageModelRunner

@@ -1,4 +1,4 @@
-"""Attention, and the layers that serve it: rotary embedding and the key-value cache."""
+"""Attention, and the layers that serve it: rotary embedding and the KV cache."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ def _apply_scale(
 
 
 def _whole_blocks(x: Tensor, block_shape: Sequence[int]) -> list[int]:
-    """A block extent of -1 stands for the whole axis."""
+    """A block extent of -1 means the whole axis."""
     return [
         max(extent, 1) if block == -1 else block for extent, block in zip(x.shape, block_shape, strict=True)
     ]

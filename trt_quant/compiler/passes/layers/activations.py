@@ -20,11 +20,11 @@ from trt_quant.targets.toolchain import Toolchain
 
 
 def sink_quantizers(graph: Graph) -> None:
-    """Round to FP8 after a max pool and not before it, where the pair would cost a kernel of its own.
+    """Quantize to FP8 after a max pool and not before it, where the pair would cost a kernel of its own.
 
-        max_pool(round(x))  ->  round(max_pool(x))
+        max_pool(qdq(x))  ->  qdq(max_pool(x))
 
-    Rounding keeps the order of values, so the result is the same. It then joins the next quantize, and
+    Quantization is monotonic, so the result is the same. It then fuses with the next quantize, and
     disappears if that has the same scale.
     """
     for quantizer in quantizers(graph):
@@ -39,7 +39,7 @@ def sink_quantizers(graph: Graph) -> None:
             readers = [Quantizer.of(graph, user) for user in pool.users]
             rounds_again = all(reader and reader.rounds_like(quantizer) for reader in readers)
             if rounds_again:
-                # The model's value there is rounded, and ours no longer is.
+                # The model's value there is quantized, and ours no longer is.
                 mark(pool, probes=())
             graph.replace(pool, pooled if rounds_again else quantizer.again(pooled).node)
     graph.remove_unused()

@@ -31,7 +31,7 @@ def arrange_attention(context: LayerContext, node: fx.Node) -> None:
     if not fits_attention_layer(node):
         context.record(node, "attention", verdict, (query, key), multiplied)
         return
-    # TensorRT's layer has no scale of its own, and a product after the dequantize would stop the fusion.
+    # TensorRT's layer has no scale of its own, and a multiply after the dequantize would stop the fusion.
     scale = 1 / math.sqrt(head_size) if arguments["scale"] is None else arguments["scale"]
     if verdict.mode == "native" and (scale <= 0 or not context.quantize_attention):
         verdict = Verdict("emulated", Cause.FLOAT_SOFTMAX())
@@ -68,7 +68,7 @@ def _judge(context: LayerContext, query: Operand, key: Operand, value: Operand) 
 
 
 def _without_repeated_heads(key: fx.Node, value: fx.Node) -> list[fx.Node]:
-    """Undo the copying of key and value heads, since the layer takes grouped queries itself."""
+    """Undo the repeat of key and value heads, since the layer supports grouped-query attention."""
     key_heads, value_heads = _before_repeating(key), _before_repeating(value)
     is_same = fake_of(key_heads).shape[1] == fake_of(value_heads).shape[1]
     return [key_heads, value_heads] if is_same else [key, value]
@@ -112,7 +112,7 @@ def _simplest_mask(graph: Graph, mask: Any, is_causal: bool) -> tuple[Any, bool]
     """
     if mask is None:
         return None, is_causal
-    # transformers expands a constant mask to a batch that varies.
+    # transformers expands a constant mask to a dynamic batch.
     origin = mask.args[0] if mask.target is aten.expand.default else mask
     if not graph.is_constant(origin):
         return mask, is_causal

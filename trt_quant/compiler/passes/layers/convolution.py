@@ -1,10 +1,4 @@
-"""Places the Q/DQ of plain and transposed convolutions, and turns patch embeddings into linear layers.
-
-conv(x, w, stride=w.shape[2:])  ->  linear(each patch of x as a row, w.flatten(1))
-
-A convolution of three channels has no low-precision kernel, and none reads a weight-only format. A matmul has
-both.
-"""
+"""Places the Q/DQ of plain and transposed convolutions, and turns patch embeddings into linear layers."""
 
 from __future__ import annotations
 
@@ -153,7 +147,13 @@ def _pad(graph: Graph, values: fx.Node, padding: list[int]) -> fx.Node:
 
 
 def turn_patches_into_rows(graph: Graph) -> list[fx.Node]:
-    """Rewrite such convolutions, and return the linear layers that stand for them."""
+    """Rewrite patch embeddings, whose stride is their size, and return the linear layers that replace them.
+
+        conv(x, w, stride=w.shape[2:])  ->  linear(each patch of x as a row, w.flatten(1))
+
+    A convolution of three channels has no low-precision kernel, and none reads a weight-only format. A matmul
+    has both.
+    """
     layers = []
     for node in graph.calls(aten.convolution.default):
         arguments = named_arguments(node)

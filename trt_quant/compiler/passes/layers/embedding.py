@@ -1,4 +1,4 @@
-"""Rewrites lookups in packed tables, so that only the rows that are picked get their scales and offsets."""
+"""Rewrites quantized embedding lookups, so that only the gathered rows are dequantized."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ def settle_targets(graph: Graph, toolchain: Toolchain, *, candidates: bool) -> T
     for node in graph.calls():
         quantizer = Quantizer.of(graph, node)
         origin = read_weight(graph, node) or quantizer
-        # Integer activations need no type: they can be rounded in float.
+        # Integer activations need no type: they can be fake-quantized in float.
         if origin is not None and not (quantizer and quantizer.format.element.is_integer):
             needs.setdefault(origin.format.family, node)
         if quantizer and quantizer.format.is_microscaled:

@@ -202,7 +202,7 @@ def multiply_packed(
         rows = barrier(graph, rows)
     matrix = stored.add_symmetric_part(graph, fake_of(rows).dtype)
     result = layer = graph.call(aten.mm.default if stored.transposed else aten.linear.default, rows, matrix)
-    # With the reshape folded in, the builder also stores a tied table twice.
+    # With the reshape folded in, the builder also stores a tied embedding twice.
     is_tied = context.storage.is_tied(node.args[1])
     is_reshaped = _varying_sizes_after(node) >= (1 if is_tied or is_8_bit else 2)
     if folds and (can_fuse or is_tied) and (is_reshaped or (is_8_bit and is_cut(node))):
@@ -215,7 +215,7 @@ def multiply_packed(
 
 
 def is_bound_by_its_weight(context: LayerContext, node: fx.Node) -> bool:
-    """Whether the linear layer has so few rows that it waits for its weight, and not for arithmetic."""
+    """Whether the linear layer has so few rows that it is memory-bound."""
     return math.prod(map(context.ranges.optimum, fake_of(node).shape[:-1])) < limits.COMPUTE_BOUND_ROWS
 
 
@@ -230,19 +230,19 @@ def _fuses_with_floats(format: Format, quirks: frozenset[Quirk]) -> bool:
 def barrier(graph: Graph, values: fx.Node) -> fx.Node:
     """Add two negations, across which the builder moves no reshape.
 
-    That is exact, joins any pointwise kernel beside it, and no reshape is moved across it.
+    That is exact, fuses into any adjacent pointwise kernel, and no reshape is moved across it.
     """
     return graph.call(aten.neg.default, graph.call(aten.neg.default, values))
 
 
 def _varying_sizes_after(node: fx.Node) -> int:
-    """Count the sizes that vary in the shape that the layer's result gets, if it is reshaped at all."""
+    """Count the dynamic sizes in the shape that the layer's result gets, if it is reshaped at all."""
     results = [node] if fake_of(node).dim() != 2 else [user for user in node.users if is_view(user)]
     return max((sum(not isinstance(size, int) for size in fake_of(one).shape) for one in results), default=0)
 
 
 def is_cut(node: fx.Node) -> bool:
-    """Whether the result is cut in parts. The builder would move such cuts into the weight too."""
+    """Whether the result is sliced. The builder would move such slices into the weight too."""
     names = [operator_of(user) for user in node.users]
     return (
         names.count("slice") > 1

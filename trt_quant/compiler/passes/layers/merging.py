@@ -30,7 +30,10 @@ _WIDEST_SCALE_RATIO = 64
 def merge_projections(
     graph: Graph, padded: Mapping[fx.Node, list[MergedLayer]]
 ) -> dict[fx.Node, list[MergedLayer]]:
-    """Merge the layers, and return what each merged one stands for. `padded` says that of padded ones."""
+    """Merge the layers, and return the original layers of each merged one.
+
+    `padded` has those of padded ones.
+    """
     groups: dict[object, list[fx.Node]] = defaultdict(list)
     for node in graph.calls(aten.linear.default):
         if (key := _group_of(graph, node)) is not None:
@@ -64,7 +67,7 @@ def _group_of(graph: Graph, node: fx.Node) -> object:
     # Biases are joined as vectors, and scales for each column would become one for each value.
     if (bias is not None and fake_of(bias).dim() > 1) or weight.format.block_of_rank(2)[1] == 1:
         return None
-    # A slice is free only where a pointwise kernel reads it. A tied table would be stored twice.
+    # A slice is free only where a pointwise kernel reads it. A tied embedding would be stored twice.
     if any(user.op == "output" or kind_of(user.target) for user in node.users) or any(
         user.target is not aten.linear.default for user in weight_node.users
     ):

@@ -1,4 +1,4 @@
-"""Finds out how a layer's operands are quantized, and records what became of the layer."""
+"""Finds out how a layer's operands are quantized, and records the layer's decision."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Operand:
 
     Attributes:
         views: The nodes between that origin and the layer, which only move data.
-        requantized: For a weight that is rounded again at run time, the format of that.
+        requantized: For a weight that is requantized at run time, that format.
     """
 
     node: fx.Node
@@ -94,7 +94,7 @@ class LayerContext:
     """The graph, toolchain and weight storage that the layer passes share.
 
     Attributes:
-        parts: The layers that each merged or padded linear layer stands for.
+        parts: The original layers of each merged or padded linear layer.
         patches: The linear layers that are convolutions in the user's model.
     """
 
@@ -131,7 +131,7 @@ class LayerContext:
         return operand.quantizer.again(self.unquantized(operand)).node
 
     def in_float(self, operand: Operand) -> fx.Node:
-        """Return the operand rounded in float layers, so that the builder sees no Q/DQ to fuse."""
+        """Return the operand fake-quantized in float layers, so that the builder sees no Q/DQ to fuse."""
         if operand.quantizer is not None and operand.is_in_reach and operand.weight is None:
             return operand.quantizer.again(self.unquantized(operand), emulated=True).node
         for quantizer in self._quantizers_behind(operand.node, _SEEN_THROUGH_BY_THE_BUILDER):

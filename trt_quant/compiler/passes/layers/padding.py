@@ -17,12 +17,12 @@ _ROW_ALIGNMENT = 16
 
 
 def align_outputs(graph: Graph, quirks: frozenset[Quirk]) -> dict[fx.Node, list[MergedLayer]]:
-    """Pad the rows of a weight that the builder would pad: a tied table, or a packed one with an odd number.
+    """Pad the weights that the builder would pad: a tied embedding, or an odd number of packed rows.
 
         linear(x, w)  ->  linear(x, pad(w))[..., :n]
 
-    The builder would store the table twice, or dequantize the weight in a kernel of its own.
-    Returns what each padded layer with a packed weight stands for.
+    The builder would store the embedding twice, or launch a separate dequantize kernel.
+    Returns the original of each padded layer that has a packed weight.
     """
     parts = {}
     for table in dict.fromkeys(node.args[1] for node in graph.calls(aten.linear.default)):

@@ -1,18 +1,7 @@
 """Rewrites zero points, per-channel scales and per-token scales to the symmetric per-tensor Q/DQ that fuses.
 
-With codes ``q``, scale ``s`` and zero point ``z``, a layer computes ``W (q - z) s``. That equals
+With quantized values ``q``, scale ``s`` and zero point ``z``, a layer computes ``W (q - z) s``. That equals
 ``W (q s) - z s sum(W)``, whose second term is a bias. A run-time or per-token ``s`` moves behind the layer.
-
-layer(x, codes * s)  ->  layer(x, codes * c) * (s / c)
-
-With one scale `c` the kernel writes the model's type, and not FP32. The product joins the pointwise kernel
-that follows anyway. `c` is a power of two, so it adds no rounding, and it is small enough for the largest
-possible sum to fit FP16.
-
-quantize(rows(y), rows(scale(y))), y = norm(x)  ->  quantize(y, scale(y)), y = norm(rows(x))
-
-At a reshape between two reductions, or between one and its use, the builder ends the kernel and writes the
-floats out. With the reshape first, the norm, the scale and the quantize are one kernel.
 """
 
 from __future__ import annotations
@@ -36,7 +25,7 @@ from trt_quant.ir.tracing import inline
 from trt_quant.targets.quirks import Quirk
 
 _LARGEST_SUM = 2.0**15
-# Within these, FP16 holds each code times the scale.
+# Within these, FP16 holds each quantized value times the scale.
 _SCALE_EXPONENTS = (-20, 7)
 
 _REDUCTIONS = (aten.amax.default, aten.amin.default, aten.mean.dim)
@@ -56,7 +45,7 @@ class Symmetric:
 
 
 def has_zero_point(quantizer: Quantizer) -> bool:
-    """Whether the quantizer has a zero point. Unsigned codes get one when they are shifted to signed."""
+    """Whether the quantizer has a zero point. Unsigned values get one when they are shifted to signed."""
     return quantizer.zero_point is not None or quantizer.format.high > quantizer.format.element.high
 
 
@@ -141,7 +130,13 @@ def _excess(zero_point: Tensor, shift: int, step: Tensor | None) -> Tensor:
 def with_one_scale(weight: PackedWeight, axis: int, input_step: float) -> tuple[PackedWeight, Tensor] | None:
     """Return the weight with one scale, and the factor for each channel along `axis`. None if that is unsafe.
 
-    The layer's input has the weight's type of codes, and `input_step` is the scale of its dequantize.
+    The layer's input has the weight's quantized type, and `input_step` is the scale of its dequantize.
+
+        layer(x, q * s)  ->  layer(x, q * c) * (s / c)
+
+    With one scale `c` the kernel writes the model's type, and not FP32. The multiply fuses into the pointwise
+    kernel that follows anyway. `c` is a power of two, so it adds no rounding, and it is small enough for the
+    largest possible sum to fit FP16.
     """
     terms, largest_code = math.prod(weight.shape) // weight.shape[axis], -weight.format.element.low
     if not 0 < input_step < math.inf:
@@ -181,7 +176,7 @@ def one_scale_for(
     if not applies or quantizer.format.is_microscaled or has_zero_point(quantizer):
         return None
     if needs_rewriting(quantizer, context.toolchain.quirks):
-        # The layer gets bare codes. Their scale is still to come, so the factor stays in FP32.
+        # The layer gets unscaled values. Their scale is still to come, so the factor stays in FP32.
         return with_one_scale(weight, axis, 1.0)
     if quantizer.format.runtime:
         return None
@@ -190,7 +185,13 @@ def one_scale_for(
 
 
 def norm_on_rows(graph: Graph, values: fx.Node) -> None:
-    """If the values come from a norm, compute that on rows and reshape its result back."""
+    """If the values come from a norm, compute that on rows and reshape its result back.
+
+        quantize(rows(y), rows(scale(y))), y = norm(x)  ->  quantize(y, scale(y)), y = norm(rows(x))
+
+    At a reshape between two reductions, or between one and its use, the builder ends the kernel and writes
+    the floats out. With the reshape first, the norm, the scale and the quantize are one kernel.
+    """
     steps, inputs = _row_wise_calls(graph, values, None)
     is_norm = any(step.target in (aten.mean.dim, _LAYER_NORM) for step in steps)
     if not is_norm or len(inputs) != 1 or not _has_the_rows_of(next(iter(inputs)), values):

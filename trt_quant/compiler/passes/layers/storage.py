@@ -111,7 +111,7 @@ class Storage:
     def store_table(self, node: fx.Node) -> Stored:
         """Return the stored form of an embedding table.
 
-        With one scale for all 8-bit codes the builder picks the rows first, and dequantizes only those.
+        With one scale for all 8-bit values the builder picks the rows first, and dequantizes only those.
         """
         stored = self.store(node, fused=not self.is_tied(node))
         weight = stored.weight
@@ -151,7 +151,7 @@ class Storage:
             if not marks(node).stored:
                 stored, fake = self.store(node), fake_of(node)
                 with graph.before(node):
-                    # A weight that is rounded again must be exact before that, so its scales stay in FP32.
+                    # A weight that is requantized must be exact before that, so its scales stay in FP32.
                     is_requantized = any(Quantizer.of(graph, user) for user in node.users)
                     codes = stored.add_codes(graph, torch.float32 if is_requantized else fake.dtype)
                     if stored.transposed:
@@ -253,7 +253,7 @@ def _int4_blocks_in(extent: int, groups: int, quirks: frozenset[Quirk]) -> int:
 
 
 def _as_two_int4(stored: Stored) -> Stored:
-    """Write each INT8 code as ``16 * high + low + 8``, with `high` and `low` in INT4."""
+    """Write each INT8 value as ``16 * high + low + 8``, with `high` and `low` in INT4."""
     weight = stored.weight
     codes, scale = weight.codes(), weight.scale.float()
     halves = torch.cat([codes >> 4, (codes & 0xF) - 8])

@@ -252,7 +252,7 @@ def _slice_scatter(
     if all(isinstance(number, int) for number in (size, length, first)) and always(step == 1):
         parts = aten.slice.Tensor(base, dim, 0, first), source, aten.slice.Tensor(base, dim, first + length)
         return torch.cat([part for part in parts if part.shape[dim]], dim)
-    # With sizes that vary, asking which parts are empty would tie the graph to the example's.
+    # With dynamic sizes, asking which parts are empty would tie the graph to the example's.
     offsets = torch.arange(size, device=base.device) - first
     positions = offsets if always(step == 1) else offsets // step
     inside = (offsets >= 0) & (positions < length)

@@ -62,7 +62,7 @@ def _drop_idle_ceil_mode(node: fx.Node) -> None:
 
 
 def _plain_average_pool(graph: Graph, node: fx.Node) -> None:
-    """Pad in place of ``ceil_mode``, and then correct each window's divisor."""
+    """Pad instead of ``ceil_mode``, and then correct each window's divisor."""
     values, window, stride, padding, ceil_mode, counts_padding, divisor = named_arguments(node).values()
     if (ceil_mode or divisor) and len(node.all_input_nodes) == 1 and fake_of(node).is_floating_point():
         rank = 2 if node.target is aten.avg_pool2d.default else 3
@@ -114,7 +114,7 @@ def _average_windows(values: Tensor, pooled: tuple[int, ...]) -> Tensor:
 
 
 def _plain_max_pool(graph: Graph, node: fx.Node) -> None:
-    """Drop the indices if nothing reads them, and pad in place of ``ceil_mode``."""
+    """Drop the indices if nothing reads them, and pad instead of ``ceil_mode``."""
     values, window, stride, padding, dilation, ceil_mode = named_arguments(node).values()
     has_indices = not isinstance(fake_of(node), Tensor)
     if set(dilation) != {1} or (has_indices and any(u.args[1] and u.users for u in node.users)):

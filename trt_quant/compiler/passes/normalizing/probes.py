@@ -25,7 +25,7 @@ def mark_probes(graph: Graph, is_quantizer: Callable[[fx.Node], bool]) -> None:
         if (kind := kind_of(node.target)) and not _is_in(node, SwappableLora):
             place = module_path(node), kind
             marked = node.args[0] if kind == "quantizer" else node
-            # torchao rounds such a result inside the call, where the unrounded one never shows.
+            # torchao quantizes such a result inside the call, so the float one is never visible.
             if not any(_is_in(user, InputQuantizer) and _is_output(user) for user in node.users):
                 add_probes(marked, Probe(*place, seen[place]))
             seen[place] += 1

@@ -1,9 +1,4 @@
-"""Rewrites the patterns around attention that the builder refuses, crashes on or gets wrong.
-
-y[..., a:b].reshape(..., h, d)  ->  y.reshape(..., H, d)[..., a // d : b // d, :]
-
-On the plain slices the builder fails with "logical memory size should be equal to non-opaque payload size".
-"""
+"""Rewrites the patterns around attention that the builder refuses, crashes on or gets wrong."""
 
 from __future__ import annotations
 
@@ -114,13 +109,20 @@ def reshape_single_heads(graph: Graph) -> None:
 
 
 def slice_along_heads(graph: Graph) -> None:
+    """Slice a fused QKV projection along an axis of heads.
+
+        y[..., a:b].reshape(..., h, d)  ->  y.reshape(..., H, d)[..., a // d : b // d, :]
+
+    On the plain slices the builder fails with "logical memory size should be equal to non-opaque payload
+    size".
+    """
     cuts: dict[fx.Node, list[tuple[fx.Node, int]]] = defaultdict(list)
     for node in graph.calls():
         if node.target is aten.slice.Tensor or operator_of(node) in SPLITS:
             whole = named_arguments(node)["self"]
             if _cuts_a_projection(node):
                 cuts[whole] += _parts_with_starts(node)
-    # The last first, since a part that is cut again is replaced when its own whole is.
+    # The last first, since a slice of a slice is replaced with its parent.
     for whole, parts in reversed(cuts.items()):
         if size := _head_size(whole, parts):
             with graph.before(min(part for part, _ in parts)):

@@ -18,7 +18,7 @@ _MATMULS = (*LOWERED_MATMULS, aten.linear.default, aten.mv.default, aten.dot.def
 
 
 def missing_on_turing(node: fx.Node, toolchain: Toolchain) -> Reason | None:
-    """Say what the call needs that the oldest target lacks. PyTorch runs such a call."""
+    """Return what the call needs that the oldest target lacks. PyTorch runs such a call."""
     if not _targets_turing(toolchain):
         return None
     is_fp32 = getattr(fake_of(node), "dtype", None) == torch.float32
