@@ -112,7 +112,7 @@ def test_default_inputs_follow_the_config():
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 8}
     config = transformers.RobertaConfig(**sizes, max_position_embeddings=34, type_vocab_size=1)
     shapes = {
-        name: {key: spec.max_shape for key, spec in inputs_for(model, Shapes()).kwarg_inputs.items()}
+        name: {key: spec.max_shape for key, spec in inputs_for(model, Shapes()).kwargs.items()}
         for name, model in {
             "roberta": transformers.RobertaModel(config),
             "gpt2": tiny("gpt2"),

@@ -1,4 +1,4 @@
-"""Run with -s to see the figures of docs/autoquant.md."""
+"""Run with -s to see the figures of docs/quantizing.md."""
 
 import functools
 

@@ -102,6 +102,28 @@ def test_the_fake_gru_cell_is_still_needed():
     assert torch._library.simple_registry.singleton.find("aten::_thnn_fused_gru_cell").fake_impl.kernel
 
 
+def test_reading_the_call_stack_for_qat_is_still_needed():
+    """torchao calls a quantizer in the same way for training and for calibration."""
+    from torchao.quantization.pt2e import quantize_pt2e
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+    calls = []
+
+    class Spy(Quantizer):
+        def annotate(self, model, *more, **options):
+            calls.append(
+                (more, options, dict(vars(self)), sorted(model.meta), torch_patches.is_preparing_qat())
+            )
+
+        def validate(self, model):
+            pass
+
+    for prepare in (quantize_pt2e.prepare_pt2e, quantize_pt2e.prepare_qat_pt2e):
+        prepare(torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),)).module(), Spy())
+    assert calls[0][:-1] == calls[1][:-1]
+    assert [call[-1] for call in calls] == [False, True]
+
+
 def test_masks_from_is_still_needed():
     """Under a registered name of our own, GPT-2 would no longer run its eager attention."""
     source = inspect.getsource(transformers.models.gpt2.modeling_gpt2.GPT2Attention.forward)

@@ -13,7 +13,8 @@ from trt_quant.api.compiling import compile
 from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.quiet import quiet
-from trt_quant.data.example_inputs import Arguments, inputs_for
+from trt_quant.data.batches import Batch
+from trt_quant.data.example_inputs import inputs_for
 from trt_quant.generation.preprocessors import pack_tokenizer
 from trt_quant.quantization.recipe import Recipe
 from trt_quant.signature.shapes import Shapes
@@ -24,11 +25,11 @@ def compile_for(model: Any, shapes: Shapes, **how: Any) -> CompiledModule:
     return _compile_with(model, inputs_for(model, shapes), how)
 
 
-def _compile_with(model: Any, arguments: Arguments, how: dict[str, Any]) -> CompiledModule:
+def _compile_with(model: Any, arguments: Batch, how: dict[str, Any]) -> CompiledModule:
     if isinstance(model, ExportedProgram):
-        return compile(model, *arguments, **how)
+        return compile(model, *arguments, **how) if any(arguments) else compile(model, **how)
     batches: dict[tuple[int, int], list[str]] = {}
-    for name, spec in (arguments.kwarg_inputs or {}).items():
+    for name, spec in arguments.kwargs.items():
         if 0 in spec.dynamic_axes:
             batches.setdefault((spec.min_shape[0], spec.max_shape[0]), []).append(name)
 
@@ -39,7 +40,7 @@ def _compile_with(model: Any, arguments: Arguments, how: dict[str, Any]) -> Comp
                 torch._check(kwargs[other].shape[0] == kwargs[first].shape[0])
 
     with model.register_forward_pre_hook(share_batch, with_kwargs=True):
-        return compile(model, *arguments, **how)
+        return compile(model, kwarg_inputs=arguments.kwargs, **how)
 
 
 def compile_source(model: Any, shapes: Shapes, recipe: Recipe | None, **how: Any) -> CompiledModule:

@@ -87,7 +87,7 @@ def stand_in_batches(model: Any, tokenizer: Any, shapes: Shapes) -> Iterable[Any
         stacklevel=2,
     )
     generator, vocabulary = torch.Generator().manual_seed(0), getattr(model.config, "vocab_size", 2)
-    specs = inputs_for(model, shapes).kwarg_inputs or {}
+    specs = inputs_for(model, shapes).kwargs
     return [{name: random_tensor(name, spec, vocabulary, generator) for name, spec in specs.items()}]
 
 

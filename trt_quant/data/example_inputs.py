@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from trt_quant.data.batches import Batch
 from trt_quant.data.diffusion_inputs import diffusion_inputs
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input
@@ -40,14 +41,8 @@ def read_tensors(file: str, wanted: str) -> dict[str, Tensor]:
         ) from error
 
 
-class Arguments(NamedTuple):
-    """Input specs for `compile`. If both are None, an exported program keeps its own inputs."""
-
-    inputs: tuple[Input, ...] | None = None
-    kwarg_inputs: dict[str, Input] | None = None
-
-
-def inputs_for(model: Any, shapes: Shapes) -> Arguments:
+def inputs_for(model: Any, shapes: Shapes) -> Batch:
+    """Return the `Input` specs to compile for. If there are none, an exported program keeps its own."""
     if isinstance(model, ExportedProgram):
         return _program_inputs(model, shapes)
     accepted = inspect.signature(model.forward).parameters
@@ -64,7 +59,7 @@ def inputs_for(model: Any, shapes: Shapes) -> Arguments:
         shape.name: _as_input(shape, torch.int64 if _holds_integers(shape.name) else model.dtype)
         for shape in described
     }
-    return Arguments(kwarg_inputs=named)
+    return Batch((), named)
 
 
 def _holds_integers(name: str) -> bool:
@@ -121,13 +116,13 @@ def check_length(model: Any, length: Range) -> None:
         )
 
 
-def _program_inputs(program: ExportedProgram, shapes: Shapes) -> Arguments:
+def _program_inputs(program: ExportedProgram, shapes: Shapes) -> Batch:
     if shapes.batch or shapes.length or shapes.image_size:
         raise TrtQuantError("a .pt2 file has no config to take default inputs from", remedy=_DESCRIBE)
     if not shapes.inputs:
         if not program.example_inputs:
             raise TrtQuantError("the program was saved without example inputs", remedy=_DESCRIBE)
-        return Arguments()
+        return Batch((), {})
     args, kwargs = program.call_spec.in_spec.children()
     fakes = {node.name: node.meta.get("val") for node in user_inputs(program)}
     is_flat = all(child.is_leaf() for child in (*args.children(), *kwargs.children()))
@@ -140,7 +135,7 @@ def _program_inputs(program: ExportedProgram, shapes: Shapes) -> Arguments:
     if described.keys() != fakes.keys():
         raise TrtQuantError(f"the program's inputs are {', '.join(fakes)}", remedy=_DESCRIBE)
     inputs = [_as_input(described[name], fake.dtype) for name, fake in fakes.items()]
-    return Arguments(
+    return Batch(
         tuple(inputs[: args.num_children]),
         dict(zip(kwargs.context, inputs[args.num_children :], strict=True)),
     )

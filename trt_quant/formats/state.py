@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.common.tensors import as_bytes
-from trt_quant.errors import TrtQuantError
 from trt_quant.formats.activation import InputQuantizer, RuntimeScale
 from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.element import ELEMENTS, Element
@@ -201,16 +200,16 @@ class StateSnapshot:
         self._tensors = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
         self._checksum = self._current_checksum()
 
+    @property
+    def is_intact(self) -> bool:
+        """False once the model's packed weights or scales have been overwritten in place."""
+        return self._current_checksum() == self._checksum
+
     def attachments(self, *, with_tensors: bool) -> dict[str, bytes]:
         attachments = {DESCRIPTION_ATTACHMENT: json.dumps(self._description).encode()}
         if with_tensors:
             import safetensors.torch
 
-            if self._current_checksum() != self._checksum:
-                raise TrtQuantError(
-                    "the model's packed weights or scales were overwritten after it was compiled",
-                    remedy="Compile it again, or save it without the simulator.",
-                )
             attachments[TENSORS_ATTACHMENT] = safetensors.torch.save(for_safetensors(self._tensors))
         return attachments
 

@@ -121,6 +121,11 @@ def quantize_as(artifact: Artifact, model: Any) -> Any:
         return model
     attachments = dict(artifact.attachments)
     if artifact.quantization is not None:
+        if not artifact.quantization.is_intact:
+            raise TrtQuantError(
+                "the model's packed weights or scales were overwritten after it was compiled",
+                remedy="Quantize and compile it again.",
+            )
         attachments = artifact.quantization.attachments(with_tensors=True) | attachments
     try:
         description = json.loads(attachments[DESCRIPTION_ATTACHMENT])

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import json
 import os
+import warnings
 import zipfile
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from trt_quant.common import installed
 from trt_quant.common.files import FilePath, replacing
 from trt_quant.common.tensors import as_bytes
-from trt_quant.errors import TrtQuantError
+from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.runtime.artifact import MAIN, Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Block, TorchCall
@@ -37,7 +38,14 @@ def save(artifact: Artifact, path: FilePath, simulator: bool, *, durable: bool =
         if simulator or not name.startswith("simulator/")
     }
     if artifact.quantization is not None:
-        attachments |= artifact.quantization.attachments(with_tensors=simulator)
+        if not simulator or artifact.quantization.is_intact:
+            attachments |= artifact.quantization.attachments(with_tensors=simulator)
+        else:
+            message = (
+                "the model's packed weights or scales were overwritten after it was compiled. The engine is "
+                "saved whole, but verify will need the quantized model, and not the float one."
+            )
+            warnings.warn(message, TrtQuantWarning, stacklevel=3)
     if artifact.language_model is not None:
         attachments = {LANGUAGE_MODEL: json.dumps(vars(artifact.language_model)).encode(), **attachments}
     with replacing(path, durable=durable) as stream, zipfile.ZipFile(stream, "w") as zipped:

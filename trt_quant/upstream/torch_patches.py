@@ -109,3 +109,11 @@ def _gru_cell_shapes(
 # A public registration, not a patch, so it stays. torch has no fake kernel for this CUDA operator.
 if not torch._C._dispatch_has_kernel_for_dispatch_key(_GRU_CELL, "Meta"):
     torch.library.register_fake(_GRU_CELL, _gru_cell_shapes)
+
+
+def is_preparing_qat() -> bool:
+    """Whether ``prepare_qat_pt2e`` is on the call stack.
+
+    torchao does not tell the quantizer, and a user who forgot an option would train with no rounding.
+    """
+    return any(frame.f_code.co_name == "prepare_qat_pt2e" for frame, _ in traceback.walk_stack(None))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +23,7 @@ from trt_quant.ir.operators import CONVOLUTIONS, operator_of
 from trt_quant.quantization.pt2e import observers
 from trt_quant.quantization.pt2e.config import SETTINGS, Config, check_keys
 from trt_quant.quantization.pt2e.placement import Edge, Placement, Rounding
+from trt_quant.upstream.torch_patches import is_preparing_qat
 
 _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _OVERLOAD = "trt_quant_overload"
@@ -66,7 +66,7 @@ class TensorRTQuantizer(Quantizer):
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         self._config.check_rules_apply(model.graph)
-        placement, training = Placement(model.graph, self._config), _is_preparing_qat()
+        placement, training = Placement(model.graph, self._config), is_preparing_qat()
         if not placement.edges:
             warnings.warn(
                 "TensorRTQuantizer found no layer to quantize. It leaves grouped convolutions and layers "
@@ -100,14 +100,6 @@ class TensorRTQuantizer(Quantizer):
     def prepare_obs_or_fq_callback(self, model: fx.GraphModule, observers: Any) -> None:
         for node in model.graph.nodes:
             node.target = node.meta.pop(_OVERLOAD, node.target)
-
-
-def _is_preparing_qat() -> bool:
-    """Whether ``prepare_qat_pt2e`` is on the call stack.
-
-    torchao does not tell the quantizer, and a user who forgot an option would train with no rounding.
-    """
-    return any(frame.f_code.co_name == "prepare_qat_pt2e" for frame, _ in traceback.walk_stack(None))
 
 
 def _keep_batch_norms_apart(graph: fx.Graph) -> None:
