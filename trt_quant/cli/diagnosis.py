@@ -134,9 +134,7 @@ def check_machine() -> Iterator[Finding]:
     try:
         compiled = trt_quant.compile(model, [example])
     except Exception as error:
-        yield Finding(
-            "build", PROBLEM, getattr(error, "cause", first_line(error)), getattr(error, "remedy", None)
-        )
+        yield _failure("build", error)
         return
     report = compiled.report
     targets = [f"sm{n}" for n in RTX_ARCHITECTURES] if compiled.engines[0].toolchain.rtx else report.targets
@@ -158,9 +156,13 @@ def _try(subject: str, run: Any, example: Any, expected: Any) -> Finding:
     try:
         agrees = run(example).cpu().allclose(expected, atol=1e-2)
     except Exception as error:
-        return Finding(
-            subject, PROBLEM, getattr(error, "cause", first_line(error)), getattr(error, "remedy", None)
-        )
+        return _failure(subject, error)
     return Finding(
         subject, OK if agrees else PROBLEM, f"the trial's result is {'right' if agrees else 'wrong'}"
+    )
+
+
+def _failure(subject: str, error: Exception) -> Finding:
+    return Finding(
+        subject, PROBLEM, getattr(error, "cause", first_line(error)), getattr(error, "remedy", None)
     )

@@ -49,7 +49,7 @@ def generate(
         bool | None,
         Option(
             "--sample/--greedy",
-            help="The default is the generation config's, or sampling if one of the next three flags is given.",
+            help="The default is the model's, or sampling if one of the next three flags is given.",
             show_default=False,
         ),
     ] = None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import ipaddress
 import socket
 import sys
@@ -15,10 +14,7 @@ import trt_quant
 from trt_quant.cli import options
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
-from trt_quant.common.text import command_line
 from trt_quant.errors import TrtQuantError
-
-_LIBRARIES = ("fastapi", "uvicorn", "prometheus_client")
 
 
 def serve(
@@ -37,10 +33,7 @@ def serve(
     check_plan: Annotated[bool, Option(help="Compare the plan with the simulator at start-up.")] = True,
 ) -> None:
     """Serve a language model or an embedding model, with OpenAI's routes."""
-    if missing := [library for library in _LIBRARIES if importlib.util.find_spec(library) is None]:
-        raise TrtQuantError(
-            f"serving needs {missing[0]}", remedy=f"Run: {command_line('pip', 'install', 'trt-quant[serve]')}"
-        )
+    require_packages("fastapi", "uvicorn", "prometheus_client", task="serving", extra="serve")
     require_packages("transformers")
     if api_key is not None and not api_key.strip():
         raise TrtQuantError(

@@ -46,8 +46,7 @@ def verify(
     """Check, layer by layer, that a saved engine computes what its source computes."""
     with open_archive(file) as archive:
         manifest = Manifest.read(archive)
-        if not manifest.can_simulate:
-            raise TrtQuantError("it was saved without its network", remedy="Compile it with --simulator.")
+    manifest.require_networks(file)
     if dtype is not None:
         dtype = parse_dtype(dtype)
     elif not is_program(source):

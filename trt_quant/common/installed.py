@@ -45,12 +45,12 @@ def tensorrt() -> tuple[bool, tuple[int, int]] | None:
     return (rtx, (int(match[1]), int(match[2]))) if match and rtx != standard else None
 
 
-def require_packages(*names: str) -> None:
+def require_packages(*names: str, task: str = "loading checkpoints", extra: str = "hf") -> None:
+    """Raise unless the modules can be imported, naming the extra of trt-quant that installs them."""
     for name in names:
         if importlib.util.find_spec(name) is None:
-            raise TrtQuantError(
-                f"loading checkpoints needs {name}", remedy="Run: pip install 'trt-quant[hf]'"
-            )
+            install = command_line("pip", "install", f"trt-quant[{extra}]")
+            raise TrtQuantError(f"{task} needs {name}", remedy=f"Run: {install}")
 
 
 def cuda_torch_command() -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from trt_quant.checkpoints.preprocessors import load_processor
+from trt_quant.common.installed import require_packages
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 
@@ -21,7 +21,7 @@ _REMOVE = "Remove it, or save it again."
 
 def read_image(file: Path, mode: str) -> Any:
     """Return an upright PIL image in the mode, such as "RGB"."""
-    _require("PIL")
+    require_packages("PIL", task="reading images", extra="media")
     from PIL import Image, ImageOps
 
     try:
@@ -41,7 +41,7 @@ def read_image(file: Path, mode: str) -> Any:
 
 def read_audio(file: Path, rate: int, seconds: float) -> Any:
     """Return the first `seconds` of the sound, as one channel at this sampling rate."""
-    _require("soundfile", "scipy")
+    require_packages("soundfile", "scipy", task="reading audio", extra="media")
     import soundfile
     from scipy.signal import resample_poly
 
@@ -56,14 +56,6 @@ def read_audio(file: Path, rate: int, seconds: float) -> Any:
         raise TrtQuantError(f"it is shorter than {_SHORTEST_SECONDS} s", where=str(file), remedy=_REMOVE)
     common = math.gcd(rate, own_rate)
     return samples if rate == own_rate else resample_poly(samples, rate // common, own_rate // common)
-
-
-def _require(*modules: str) -> None:
-    for name in modules:
-        if importlib.util.find_spec(name) is None:
-            raise TrtQuantError(
-                f"reading such files needs {name}", remedy="Run: pip install 'trt-quant[media]'"
-            )
 
 
 def image_batches(model: Any, files: Sequence[Path], rows: int) -> Iterator[dict[str, Tensor]]:

@@ -151,8 +151,8 @@ class Request:
     def run_tensors(self, prompts: Any, mask: Any, pixels: Tensor | None) -> Any:
         """Generate from token ids or audio features, as transformers' ``generate`` does."""
         runner = self._runner
-        if pixels is not None and runner.encoder_specs:
-            raise TrtQuantError("it takes no images", where=self._where, remedy="Leave them out.")
+        if pixels is not None:
+            runner.image_token()  # Raises for a model that takes no images.
         if spec := runner.encoder_specs.get("input_features"):
             return self.run(*self._encoded({"input_features": torch.as_tensor(prompts).to(spec.dtype)}))
         if runner.encoder_specs:
@@ -174,9 +174,7 @@ class Request:
 
     def _with_images(self, rows: list[Any], images: Sequence[Any]) -> tuple[list[Any], list[Tensor | None]]:
         """Repeat each image's placeholder for all its tokens. Return the rows, and each one's images."""
-        runner, token = self._runner, self._runner.description.image_token
-        if token is None:
-            raise TrtQuantError("it takes no images", where=self._where, remedy="Leave them out.")
+        runner, token = self._runner, self._runner.image_token()
         counts = [row.count(token) for row in rows]
         if sum(counts) != len(images):
             placeholder = self._needed_tokenizer().convert_ids_to_tokens(token)

@@ -142,16 +142,20 @@ class LanguageModelRunner:
             result | ({"cross_mask": inputs["attention_mask"]} if self._reads_cross_mask else {}), {}, encoded
         )
 
-    def encode_images(self, pixel_values: Tensor, ids: Tensor, simulate: bool) -> EncoderOutputs:
-        """Run the vision tower on each image, and put the results where the prompts have image tokens."""
+    def image_token(self) -> int:
         if self.description.image_token is None:
             raise TrtQuantError("it takes no images", where=self.artifact.file_name, remedy="Leave them out.")
+        return self.description.image_token
+
+    def encode_images(self, pixel_values: Tensor, ids: Tensor, simulate: bool) -> EncoderOutputs:
+        """Run the vision tower on each image, and put the results where the prompts have image tokens."""
+        token = self.image_token()
         tower = self.artifact.programs[ENCODER]
         dtype = specs_of(tower)["pixel_values"].dtype
         seen = [tower.call((), {"pixel_values": one[None].to(dtype)}, simulate) for one in pixel_values]
         features, is_image = (
             torch.cat([one["image_embeddings"] for one in seen]).cpu(),
-            ids.cpu() == self.description.image_token,
+            ids.cpu() == token,
         )
         if len(features) != (count := int(is_image.sum())):
             raise TrtQuantError(

@@ -47,11 +47,8 @@ class Step(nn.Module):
         past_keys: list[Tensor],
         past_values: list[Tensor],
     ) -> dict[str, Any]:
-        # Tell torch.export that these dimensions are equal.
-        for tensor in (attention_mask, position_ids, past_mask, *past_keys, *past_values):
-            torch._check(tensor.shape[0] == input_ids.shape[0])
-        for tensor in (attention_mask, position_ids):
-            torch._check(tensor.shape[1] == input_ids.shape[1])
+        _tie(0, input_ids, attention_mask, position_ids, past_mask, *past_keys, *past_values)
+        _tie(1, input_ids, attention_mask, position_ids)
         for tensor in (*past_keys, *past_values):
             torch._check(tensor.shape[2] == past_mask.shape[1])
         cache = self.make_cache(past_keys, past_values)
@@ -222,9 +219,8 @@ class Encoder(Step):
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "input_features": input_features}
         inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
         first = next(iter(inputs.values()))
-        if attention_mask is not None:
-            torch._check(attention_mask.shape[0] == first.shape[0])
-            torch._check(attention_mask.shape[1] == first.shape[1])
+        for axis in (0, 1):
+            _tie(axis, first, attention_mask)
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         start = first.new_zeros(first.shape[0], 1, dtype=torch.int64)
         result = self._call_model(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trt_quant.errors import TrtQuantError
 from trt_quant.report import Report
 from trt_quant.saving.archive import ArchiveReader
 from trt_quant.signature.ranges import ShapeRange
@@ -83,6 +84,11 @@ class Manifest:
     @property
     def can_simulate(self) -> bool:
         return all(engine.network for engine in self.engines)
+
+    def require_networks(self, where: str) -> None:
+        if not self.can_simulate:
+            cause = "it was saved without its network"
+            raise TrtQuantError(cause, where=where, remedy="Compile it with --simulator.")
 
     @classmethod
     def read(cls, archive: ArchiveReader) -> Manifest:

@@ -18,6 +18,7 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import entry_point
 from trt_quant.runtime.program import Reference
+from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.batching import batching_of
 from trt_quant.signature.signature import TensorSpec
 
@@ -120,7 +121,7 @@ class Service:
             if isinstance(error, TrtQuantError | IndexError):
                 return [Result(error=error, status=422)]
             _logger.exception("The model failed on a request")
-            return [Result(error="The model failed on this request. See the server's log.", status=500)]
+            return [Result(error=MODEL_FAILED, status=500)]
 
     def _run(self, requests: list[Tensors]) -> list[Any]:
         arguments_from = self._signature.arguments_from

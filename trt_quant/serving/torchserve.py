@@ -7,7 +7,6 @@ the temporary folder. An archive is a ZIP file with a small manifest.
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import json
 import zipfile
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_quant.common.files import as_path, replacing
+from trt_quant.common.installed import require_packages
 from trt_quant.common.text import command_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.saving.archive import open_archive
@@ -124,8 +124,7 @@ class HandlerSettings:
 
 
 def package(source: str, output: str, options: PackageOptions, settings: HandlerSettings) -> Package:
-    if importlib.util.find_spec("yaml") is None:
-        raise TrtQuantError("this needs PyYAML", remedy="Run: pip install 'trt-quant[torchserve]'")
+    require_packages("yaml", task="packaging for TorchServe", extra="torchserve")
     import yaml
 
     if settings.torchao is None:
@@ -157,8 +156,8 @@ def _check_engine(file: str, settings: HandlerSettings) -> Batching:
         )
     with open_archive(file) as archive:
         manifest = Manifest.read(archive)
-        if settings.simulate and not manifest.can_simulate:
-            raise TrtQuantError("it was saved without its network", remedy="Compile it with --simulator.")
+        if settings.simulate:
+            manifest.require_networks(file)
         archive.check()
         # The handler fills in a language model's other inputs.
         inputs = manifest.inputs[:2] if manifest.is_language_model else manifest.inputs

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import LanguageModelRunner
+from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.openai.completions import generation_routes
 from trt_quant.serving.openai.embeddings import Embedder, Turns, embedding_routes
 from trt_quant.serving.openai.middleware import Counting, Guards, Metrics, refusal
@@ -103,4 +104,4 @@ async def _as_refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         is_other_kind = error.status_code == 404 and request.url.path in _ROUTES
         return refusal(error.status_code, "This model has no such route." if is_other_kind else error.detail)
-    return refusal(500, "The model failed on this request. See the server's log.")
+    return refusal(500, MODEL_FAILED)

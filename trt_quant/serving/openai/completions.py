@@ -17,11 +17,11 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from trt_quant.generation import prompting
+from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.openai.middleware import Metrics, error_body, refusal
 from trt_quant.serving.openai.schemas import ChatRequest, CompletionRequest, GenerationRequest, each_input
 from trt_quant.serving.scheduler import Piece, Scheduler
 
-_FAILED = "The model failed on this request. See the server's log."
 # OpenAI's default for completions.
 _COMPLETION_TOKENS = 16
 
@@ -112,7 +112,7 @@ class _Answer:
         answers = [Piece("")] * len(self.jobs)
         async for index, piece in self._pieces():
             if piece.finish == "error":
-                return refusal(500, _FAILED)
+                return refusal(500, MODEL_FAILED)
             answers[index] = Piece(answers[index].text + piece.text, piece.finish)
         choices = [self._choice(index, piece, "message") for index, piece in enumerate(answers)]
         kind = "chat.completion" if self._is_chat else "text_completion"
@@ -123,7 +123,7 @@ class _Answer:
         has_role = True
         async for index, piece in self._pieces():
             if piece.finish == "error":
-                yield _event(error_body(500, _FAILED))
+                yield _event(error_body(500, MODEL_FAILED))
                 return
             yield _event({**head, "choices": [self._choice(index, piece, "delta", has_role)]})
             has_role = False

@@ -20,6 +20,7 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import prompting
 from trt_quant.generation.runner import LanguageModelRunner
+from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.service import Service
 from trt_quant.serving.triton.repository import FILE, GENERATION_INPUTS
 from trt_quant.serving.triton.tensors import input_specs, named_outputs
@@ -152,9 +153,7 @@ class _Generating:
         }
         response = triton.InferenceResponse([_text_tensor(name, text) for name, text in texts.items()])
         if piece.finish == "error":
-            response = _error(
-                "The model failed on this request. See the server's log.", triton.TritonError.INTERNAL
-            )
+            response = _error(MODEL_FAILED, triton.TritonError.INTERNAL)
         with self._lock:
             if sender in self._open:
                 sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL if piece.finish else 0)

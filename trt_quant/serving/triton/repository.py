@@ -103,10 +103,8 @@ def _add_warm_up(config: Any, engine: EngineEntry) -> None:
 def _package_python(
     file: str, manifest: Manifest, output: str, options: PackageOptions, simulate: bool
 ) -> Package:
-    if simulate and not manifest.can_simulate:
-        raise TrtQuantError(
-            "it was saved without its network", where=file, remedy="Compile it with --simulator."
-        )
+    if simulate:
+        manifest.require_networks(file)
     describe = _for_generation if manifest.is_language_model else _for_tensors
     config, max_batch, reason = describe(file, manifest, options)
     # Triton makes this many on each GPU.
