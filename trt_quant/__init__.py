@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from trt_quant.api.compiling import compile
-from trt_quant.common.lazy import lazy_exports
-from trt_quant.common.moved import register_moved_modules
+from trt_quant.common.imports import lazy_exports, register_moved_modules
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.forms.network import Network
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 
 _WIDTH = 1024
 _SCALES = ("channel_fp32", "channel_fp16", "tensor", "channel_after")

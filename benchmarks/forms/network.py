@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trt_quant.signature.ranges import Range, ShapeRange
+from trt_quant.signature.shapes import Range, ShapeRange
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream import trt
 from trt_quant.upstream.building import NetworkBuilder, as_trt_type

@@ -12,8 +12,7 @@ from tests.helpers.checkpoints import IDS, tiny
 from tests.helpers.cli import error_of, run, run_json
 from tests.helpers.support import decibels
 from trt_quant.data.example_inputs import inputs_for
-from trt_quant.signature.ranges import Range
-from trt_quant.signature.shapes import InputShape, Shapes
+from trt_quant.signature.shapes import InputShape, Range, Shapes
 
 GPTQ = Path(__file__).parents[1] / "checkpoints/data/gptq-int4"
 HERE = ("--target", "sm120")

@@ -16,7 +16,7 @@ from trt_quant import TrtQuantError, TrtQuantWarning, from_pretrained
 from trt_quant.data.calibration import batches_for
 from trt_quant.data.files import open_data
 from trt_quant.data.text import BatchLimits
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 
 TEXTS = ("Un café, s'il vous plaît.", "Two\u2028parts.")
 RECORDS = [{"id": "a", "Text": text, "label": 1} for text in TEXTS]

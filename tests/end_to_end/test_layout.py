@@ -1,6 +1,8 @@
 """The rules of the layout that import-linter can't state."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import trt_quant
@@ -34,3 +36,9 @@ def test_no_package_uses_the_private_names_of_another():
     inherited = {"_buffers", "_parameters", "_modules", "_apply", "_check"}
     foreign = {(name, package) for name, package in used if package not in defined.get(name, {package})}
     assert {use for use in foreign if use[0] not in inherited} == set()
+
+
+def test_loading_a_file_needs_no_other_import_for_our_operators():
+    names = ["update_cache", "causal_within", "transfer", "fake_quantize", "dequantize"]
+    code = f"import torch, trt_quant.saving.reading; [getattr(torch.ops.trt_quant, name) for name in {names}]"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT.parent).returncode == 0

@@ -11,7 +11,7 @@ from tests.helpers.support import Function, decibels, mlp, modelopt_config, with
 from tests.helpers.transformers import token_ids, transformer
 from trt_quant.errors import MissingFormatError
 from trt_quant.formats import INT4, PER_ROW, PER_TENSOR, Format, PackedWeight, attach_weight
-from trt_quant.targets.wiring import Wiring
+from trt_quant.targets.rules import Wiring
 
 # NVIDIA documents no form for these formats, and none that is exact keeps their bytes.
 NO_DOCUMENTED_FORM = {"weight_only", "int4_blocks", "eight_bit_blocks", "fp4_blocks"}

@@ -20,7 +20,7 @@ from tests.helpers.support import Function, assert_verified, build, mlp
 from trt_quant import TrtQuantError
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.runtime.program import Reference
-from trt_quant.saving import operators, values
+from trt_quant.saving import values
 
 X = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
 Pair = collections.namedtuple("Pair", ["left", "right"])
@@ -177,7 +177,7 @@ def test_every_function_that_export_allows_has_a_name():
     from torch._export.verifier import Verifier
 
     for function in (*_SYM_OPS, *Verifier().allowed_builtin_ops()):
-        assert operators.find(operators.name_of(function)) is function
+        assert values.find(values.name_of(function)) is function
 
 
 def test_reports_from_other_releases_load(saved):

@@ -3,7 +3,7 @@
 import os
 import time
 
-from trt_quant.selftest.outcome import PASSED, Outcome
+from trt_quant.selftest.worker import PASSED, Outcome
 
 
 def troubled(name, on_step):

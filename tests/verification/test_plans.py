@@ -12,7 +12,7 @@ from tests.helpers.support import Function, build, build_for_this_gpu, mlp
 from trt_quant import TrtQuantError
 from trt_quant.api.compiled import artifact_of
 from trt_quant.common.gpu import CPU
-from trt_quant.selftest.models import TransformerBlock
+from trt_quant.selftest.recipes import TransformerBlock
 from trt_quant.serving.warmup import get_ready, warm_up
 from trt_quant.verification.plans import check_plans
 

@@ -26,7 +26,7 @@ from trt_quant.generation.runner import entry_point
 from trt_quant.quality.measures import Measures
 from trt_quant.quantization.recipe import check_data, check_tokenizer
 from trt_quant.report.quality import Quality
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 from trt_quant.signature.signature import Signature, TensorSpec
 
 

@@ -17,8 +17,7 @@ from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.quantization.recipe import Recipe
 from trt_quant.quantization.state import with_state_of
-from trt_quant.signature.ranges import LARGEST_SIZE, Range
-from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_LENGTH
+from trt_quant.signature.shapes import DEFAULT_BATCH, DEFAULT_LENGTH, LARGEST_SIZE, Range
 from trt_quant.targets.toolchain import TargetSpec
 
 

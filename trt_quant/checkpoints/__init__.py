@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from trt_quant.checkpoints.folder import resolve_folder
-from trt_quant.common.lazy import lazy_exports
+from trt_quant.common.imports import lazy_exports
 
 if TYPE_CHECKING:
     from trt_quant.checkpoints.loading import from_pretrained

@@ -21,8 +21,7 @@ from trt_quant.common.quiet import quiet
 from trt_quant.common.text import printable
 from trt_quant.errors import TrtQuantError
 from trt_quant.report.text import table
-from trt_quant.selftest.outcome import Outcome
-from trt_quant.selftest.worker import try_recipes
+from trt_quant.selftest.worker import Outcome, try_recipes
 
 _STYLES = {diagnosis.OK: "green", "passed": "green", diagnosis.PROBLEM: "red", "failed": "red"}
 _DEFAULT_FILE = "trt-quant-doctor.json"

@@ -23,8 +23,8 @@ from torch.utils import _pytree as pytree
 from trt_quant.detection import is_quantizer
 from trt_quant.formats.format import Format
 from trt_quant.formats.ops import FAKE_QUANTIZE
+from trt_quant.ir.custom_ops import CAUSAL_WITHIN, UPDATE_CACHE
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments
-from trt_quant.ir.kv_cache import CAUSAL_WITHIN, UPDATE_CACHE
 from trt_quant.ir.marks import marks
 from trt_quant.ir.operators import ATTENTION, CONVOLUTIONS, MATMULS, SPLITS, operator_of
 

@@ -21,8 +21,8 @@ from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.partition import Stage
 from trt_quant.errors import TrtQuantWarning
+from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.ir.graph import Graph, fake_of, module_name
-from trt_quant.ir.kv_cache import UPDATE_CACHE
 from trt_quant.runtime.engine import RUNTIME_SETTINGS, Engine
 from trt_quant.runtime.program import Block, Reference, TorchCall
 from trt_quant.signature.signature import TensorSpec

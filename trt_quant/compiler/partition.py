@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from trt_quant.compiler.convertibility import why_not_convertible
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.options import Options
-from trt_quant.compiler.passes.workarounds.turing import missing_on_turing
+from trt_quant.compiler.passes.targets import missing_on_turing
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.graph import Graph, fake_of, module_name

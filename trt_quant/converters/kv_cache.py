@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from trt_quant.converters.values import Value
-from trt_quant.ir.kv_cache import CAUSAL_WITHIN, UPDATE_CACHE
+from trt_quant.ir.custom_ops import CAUSAL_WITHIN, UPDATE_CACHE
 from trt_quant.upstream import trt
 from trt_quant.upstream.registry import converter
 

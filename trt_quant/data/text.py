@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trt_quant.checkpoints.sources import is_causal_model
 from trt_quant.data.example_inputs import longest_sequence
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 
 _TOKENS_IN_A_BATCH = 512
 

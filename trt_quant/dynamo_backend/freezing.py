@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from trt_quant.signature.inputs import Input
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 
 _GROWTH = 8
 

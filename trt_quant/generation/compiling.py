@@ -29,8 +29,7 @@ from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
 from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower, takes_images
 from trt_quant.runtime.artifact import ENCODER, Artifact, LanguageModel
 from trt_quant.signature.inputs import Input
-from trt_quant.signature.ranges import Range
-from trt_quant.signature.shapes import DEFAULT_LENGTH
+from trt_quant.signature.shapes import DEFAULT_LENGTH, Range
 
 PREFILL_CHUNK = 256
 """The most tokens in one step. It bounds the scratch memory, and is enough to be compute-bound."""

@@ -18,7 +18,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from trt_quant.detection.borrowing import unwrap
-from trt_quant.ir.kv_cache import CAUSAL_WITHIN, UPDATE_CACHE
+from trt_quant.ir.custom_ops import CAUSAL_WITHIN, UPDATE_CACHE
 from trt_quant.upstream.transformers_patches import masks_from
 
 

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-# A saved program may call their operators.
-import trt_quant.ir.kv_cache
-import trt_quant.runtime.transfers  # noqa: F401
+import trt_quant.ir.custom_ops  # noqa: F401  (a saved program may call them)
 from trt_quant.common.gpu import require_gpu
 from trt_quant.runtime.engine import Engine
 from trt_quant.signature.signature import Signature, check_indices

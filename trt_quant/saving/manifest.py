@@ -9,7 +9,7 @@ from typing import Any
 from trt_quant.errors import TrtQuantError
 from trt_quant.report import Report
 from trt_quant.saving.archive import ArchiveReader
-from trt_quant.signature.ranges import ShapeRange
+from trt_quant.signature.shapes import ShapeRange
 from trt_quant.targets.toolchain import Toolchain
 
 LANGUAGE_MODEL = "language_model.json"

@@ -16,7 +16,7 @@ from trt_quant.common.files import FilePath
 from trt_quant.runtime.artifact import MAIN, Artifact, LanguageModel
 from trt_quant.runtime.engine import RUNTIME_SETTINGS, Engine
 from trt_quant.runtime.program import Block, Program, TorchCall
-from trt_quant.saving import operators, structures, values
+from trt_quant.saving import structures, values
 from trt_quant.saving.archive import ArchiveReader, open_archive
 from trt_quant.saving.manifest import LANGUAGE_MODEL, EngineEntry, Manifest, TensorEntry, other_programs
 from trt_quant.signature.probe import Probe
@@ -105,7 +105,7 @@ class _BlockReader:
 
     def _call(self, data: Mapping[str, Any]) -> TorchCall:
         kwargs = {name: values.decode(item) for name, item in data["kwargs"].items()}
-        operator = operators.find(data["operator"])
+        operator = values.find(data["operator"])
         return TorchCall(data["result"], operator, tuple(values.decode(data["args"])), kwargs)
 
     def _engine(self, data: Mapping[str, Any]) -> Engine:

@@ -18,8 +18,8 @@ from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
 from trt_quant.errors import MissingFormatError
 from trt_quant.runtime.timing import time_on_gpu
-from trt_quant.selftest.outcome import FAILED, PASSED, SKIPPED, Outcome
 from trt_quant.selftest.recipes import RECIPES, TrialRecipe
+from trt_quant.selftest.worker import FAILED, PASSED, SKIPPED, Outcome
 
 
 def try_recipe(name: str, on_step: Callable[[Outcome], None] = lambda outcome: None) -> Outcome:

@@ -7,10 +7,30 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from typing import Any
 
-from trt_quant.selftest.outcome import FAILED, Outcome
+PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
+
+
+@dataclass
+class Outcome:
+    """The outcome of a recipe.
+
+    Attributes:
+        status: "skipped" if the machine lacks the recipe's library or format, or the library itself refuses.
+        step: The last one that was begun: "quantize", "build", "check" or "time".
+        details: What the steps found, as JSON values.
+    """
+
+    recipe: str
+    status: str = FAILED
+    step: str = "start"
+    reason: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
 
 STEP_LIMIT_SECONDS = 600
 

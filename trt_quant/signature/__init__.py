@@ -1,4 +1,4 @@
 """Describes a model's inputs and outputs: their nesting, types and shape ranges.
 
-`ranges` and `shapes` do not import torch, so that the command line can use them at once.
+`shapes` does not import torch, so that the command line can use it at once.
 """

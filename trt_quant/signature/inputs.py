@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trt_quant.errors import TrtQuantError
-from trt_quant.signature.ranges import Range, ShapeRange
+from trt_quant.signature.shapes import Range, ShapeRange
 
 
 @dataclass(frozen=True, init=False)

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.metadata import ModelMetadata
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 
 Call = dict[str, Any]
 """A call's arguments by name."""

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
-from trt_quant.signature.ranges import ShapeRange
+from trt_quant.signature.shapes import ShapeRange
 from trt_quant.signature.sizes import as_linear
 from trt_quant.signature.structure import leaves_of
 

@@ -7,7 +7,7 @@ once one is needless.
 
 from typing import TYPE_CHECKING
 
-from trt_quant.common.lazy import lazy_exports
+from trt_quant.common.imports import lazy_exports
 
 if TYPE_CHECKING:
     from trt_quant.upstream.loading import IS_RTX, torch_tensorrt, trt

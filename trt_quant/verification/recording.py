@@ -1,4 +1,4 @@
-"""Runs the user's own model, and keeps its value at each probe."""
+"""Runs the user's model, quantized or float, and keeps its value at each probe."""
 
 from __future__ import annotations
 
@@ -17,17 +17,20 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from trt_quant.common.gpu import device_of
-from trt_quant.detection import sources_of
+from trt_quant.detection import detect, sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.detection.source import Source
+from trt_quant.errors import TrtQuantError
 from trt_quant.formats.element import Element
 from trt_quant.ir.graph import clean_path, module_path
 from trt_quant.ir.operators import kind_of
 from trt_quant.signature.probe import LINEAR_INPUT, MODULE_INPUT, Probe
 from trt_quant.upstream.torch_patches import pretending_to_export
-from trt_quant.verification.attention import attend_with_rounded_softmax
-from trt_quant.verification.precision import full_precision
-from trt_quant.verification.ties import stable_topk
+from trt_quant.verification.reference import attend_with_rounded_softmax, full_precision, stable_topk
+
+_RANKED_KINDS = ("matmul", "convolution", "attention", "embedding")
+
+_REMEDY = "Pass the model as it was before it was quantized."
 
 
 class EagerRun(NamedTuple):
@@ -198,3 +201,45 @@ class _PathTracker(fx.Interpreter):
 def _bound(module: fx.GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     names = list(inspect.signature(module.forward).parameters)
     return [*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs)]
+
+
+def float_values(
+    float_model: nn.Module | ExportedProgram,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    quantized: Mapping[Probe, Tensor],
+) -> dict[Probe, Tensor]:
+    """Return the float model's result for each layer in `quantized`, the quantized model's values.
+
+    The network restarts from these values at every layer, so a layer is not blamed for the error that reaches
+    it.
+    """
+    if sources := detect(float_model):
+        raise TrtQuantError(
+            f"it is quantized ({', '.join(sources)})",
+            where="float_model",
+            remedy=f"{_REMEDY} Most libraries work in place, so keep a copy.deepcopy().",
+        )
+    places = [place for place in quantized if place.kind in _RANKED_KINDS]
+    dtype = next((tensor.dtype for tensor in float_model.parameters() if tensor.is_floating_point()), None)
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (tuple(args), dict(kwargs))
+    )
+    try:
+        recorded = record(float_model, args, kwargs, {*places, *map(after_batch_norm, places)}).values
+    except Exception as error:
+        cause = f"it fails on the inputs ({type(error).__name__}: {error})"
+        raise TrtQuantError(cause, where="float_model", remedy=_REMEDY) from error
+    values = {}
+    for place in (place for place in places if place in recorded):
+        # A quantizer may have folded the batch norm into the layer.
+        is_folded = after_batch_norm(place) in recorded and after_batch_norm(place) not in quantized
+        values[place] = recorded[after_batch_norm(place) if is_folded else place]
+        if values[place].shape != quantized[place].shape:
+            cause = f"its {place.module or 'own layer'} gives a result of another shape"
+            raise TrtQuantError(cause, where="float_model", remedy=_REMEDY)
+    if places and not values:
+        raise TrtQuantError(
+            "none of its layers has the name of a compiled one", where="float_model", remedy=_REMEDY
+        )
+    return values

@@ -10,8 +10,7 @@ from trt_quant.checkpoints.methods.base import Method, QuantizedLayer
 from trt_quant.checkpoints.names import Names
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.common.text import first_line
-from trt_quant.detection.torchao.parts import TensorParts
-from trt_quant.detection.torchao.tensors import LayerQuantization, read_parts
+from trt_quant.detection.torchao.tensors import LayerQuantization, TensorParts, read_parts
 from trt_quant.errors import TrtQuantError
 
 

@@ -1,4 +1,4 @@
-"""Checks the user's inputs, and makes example tensors for `Input` specs."""
+"""Checks the user's inputs, makes example tensors for `Input` specs, and ties the sizes that must agree."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from trt_quant.signature.inputs import Input, as_input
 from trt_quant.signature.structure import flatten_with_paths
 
 _FIXED_TYPES = (bool, int, float, str, type(None))
+
+_PAIRS = (("input_ids", "attention_mask"), ("decoder_input_ids", "decoder_attention_mask"))
 
 
 @dataclass(frozen=True)
@@ -123,3 +125,39 @@ def _example(spec: Input, device: torch.device) -> Tensor:
     # Export specializes sizes of 0 and 1.
     shape = [max(size, 2) if axis in spec.dynamic_axes else size for axis, size in enumerate(spec.opt_shape)]
     return torch.ones(shape, dtype=spec.dtype, device=device)
+
+
+def tie_masks(model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:
+    """Add a hook that requires equal shapes of each mask and its ids, if their `Input`s have equal ranges.
+
+    The exported graph indexes the mask by the ids' positions, so export sees no need for equal sizes. But the
+    engine would read beyond a smaller mask, and no server could tell that the two share their batch.
+    """
+
+    def by_name(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(positional, args, strict=False)), **kwargs}
+
+    given = by_name(examples.args, examples.kwargs)
+    is_transformer = any(cls.__module__.startswith("transformers.") for cls in type(model).__mro__)
+    # With a cache, the mask covers the earlier tokens too.
+    if not is_transformer or given.get("past_key_values") is not None:
+        return
+    ranges = {
+        id(leaf): (spec.min_shape, spec.opt_shape, spec.max_shape)
+        for leaf, spec in zip(examples.leaves, examples.specs, strict=True)
+        if spec is not None
+    }
+    pairs = [
+        (ids, mask)
+        for ids, mask in _PAIRS
+        if id(given.get(ids)) in ranges and ranges[id(given[ids])] == ranges.get(id(given.get(mask)))
+    ]
+
+    def require_equal_shapes(_: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> None:
+        values = by_name(args, kwargs)
+        for ids, mask in pairs:
+            for size, mask_size in zip(values[ids].shape, values[mask].shape, strict=True):
+                torch._check(size == mask_size)
+
+    if pairs:
+        model.register_forward_pre_hook(require_equal_shapes, prepend=True, with_kwargs=True)

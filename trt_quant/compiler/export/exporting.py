@@ -17,10 +17,9 @@ from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
 from trt_quant.common.text import abridged
-from trt_quant.compiler.export.examples import Examples, positional_names
+from trt_quant.compiler.export.examples import Examples, positional_names, tie_masks
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
 from trt_quant.compiler.export.lora import LoraBranches
-from trt_quant.compiler.export.masks import tie_masks
 from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking_paths
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.detection.borrowing import borrowed, unwrap

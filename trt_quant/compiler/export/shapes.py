@@ -18,7 +18,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from trt_quant.compiler.export.examples import Examples
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
-from trt_quant.signature.ranges import Range
+from trt_quant.signature.shapes import Range
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream.torch_patches import is_about_layout
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.options import Options
+from trt_quant.compiler.passes import targets, workarounds
 from trt_quant.compiler.passes.layers.activations import shape_microscaled_activations, sink_quantizers
 from trt_quant.compiler.passes.layers.arranging import arrange_layers
 from trt_quant.compiler.passes.layers.experts import stack_experts
 from trt_quant.compiler.passes.layers.fp16_baseline import dequantize_all
-from trt_quant.compiler.passes.layers.hardware import settle_targets
 from trt_quant.compiler.passes.layers.packing import pack_weights
 from trt_quant.compiler.passes.normalizing import sizes, unsupported
 from trt_quant.compiler.passes.normalizing.decomposing import decompose, decompose_unsupported, simplify
@@ -23,9 +23,8 @@ from trt_quant.compiler.passes.normalizing.shrinking import merge_reshapes, shar
 from trt_quant.compiler.passes.normalizing.unsupported import narrow_position_tables, split_complex
 from trt_quant.compiler.passes.normalizing.views import absorb_transposes, gather_strided_views
 from trt_quant.compiler.passes.runner import PassRunner
-from trt_quant.compiler.passes.workarounds import attention, turing
-from trt_quant.compiler.passes.workarounds.attention import slice_along_heads
-from trt_quant.compiler.passes.workarounds.deconvolution import upcast_deconvolutions
+from trt_quant.compiler.passes.targets import settle_targets
+from trt_quant.compiler.passes.workarounds import slice_along_heads, upcast_deconvolutions
 from trt_quant.detection import SOURCES, is_quantizer, operator_name
 from trt_quant.ir.check import Phase
 from trt_quant.ir.folding import fold_constants
@@ -50,7 +49,7 @@ def lower(exported: Exported, options: Options, *, tuned: bool = True) -> tuple[
         run(sink_quantizers)
     run(arrange_layers, toolchain, exported.ranges, options.quantize_attention, merge)
     _finish(run, toolchain)
-    turing.check_linear_layers(graph, toolchain)
+    targets.check_linear_layers(graph, toolchain)
     return graph, toolchain
 
 
@@ -88,7 +87,7 @@ def _finish(run: PassRunner, toolchain: Toolchain) -> None:
     if Quirk.BF16_DECONVOLUTION in quirks:
         run(upcast_deconvolutions)
     if Quirk.SINGLE_HEAD in quirks:
-        run(attention.reshape_single_heads)
+        run(workarounds.reshape_single_heads)
     if Quirk.SLICED_PROJECTION in quirks:
         run(slice_along_heads)
     run(shape_microscaled_activations, toolchain)
@@ -98,11 +97,11 @@ def _finish(run: PassRunner, toolchain: Toolchain) -> None:
     run(fold_constants)
     run(merge_reshapes)
     if Quirk.JOINED_HEADS in quirks:
-        run(attention.join_heads_without_the_batch)
+        run(workarounds.join_heads_without_the_batch)
     if Quirk.SEQUENCE_FIRST_HEADS in quirks:
-        run(attention.transpose_heads_apart)
+        run(workarounds.transpose_heads_apart)
     if Quirk.QUANTIZED_ATTENTION_RESULT in quirks:
-        run(attention.separate_fp8_quantizers)
+        run(workarounds.separate_fp8_quantizers)
     run(share_equal_calls)
     run.end(Phase.FINAL)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trt_quant.detection.experts.packed import INPUTS_SUFFIX, ExpertWeights
 from trt_quant.formats.attach import PACKED_SUFFIX
-from trt_quant.ir.experts import EXPERT_LINEAR
+from trt_quant.ir.custom_ops import EXPERT_LINEAR
 
 # transformers' decorator ``use_experts_implementation`` sets these.
 _DESCRIPTION = ("has_gate", "has_bias", "is_transposed", "_apply_gate")

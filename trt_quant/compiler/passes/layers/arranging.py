@@ -7,13 +7,11 @@ from trt_quant.compiler.passes.layers.attention import arrange_attention
 from trt_quant.compiler.passes.layers.convolution import arrange_convolution, turn_patches_into_rows
 from trt_quant.compiler.passes.layers.embedding import arrange_embedding
 from trt_quant.compiler.passes.layers.experts import arrange_experts
-from trt_quant.compiler.passes.layers.linear import arrange_linear
-from trt_quant.compiler.passes.layers.matmul import arrange_matmul, turn_into_linear_layers
-from trt_quant.compiler.passes.layers.merging import merge_projections
+from trt_quant.compiler.passes.layers.linear import arrange_linear, arrange_matmul, turn_into_linear_layers
 from trt_quant.compiler.passes.layers.operands import LayerContext
-from trt_quant.compiler.passes.layers.padding import align_outputs
+from trt_quant.compiler.passes.layers.projections import align_outputs, merge_projections
 from trt_quant.compiler.passes.layers.storage import Storage, put_blocks_last
-from trt_quant.ir.experts import EXPERT_LINEAR
+from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph
 from trt_quant.ir.marks import marks
 from trt_quant.ir.operators import LOWERED_MATMULS, aten

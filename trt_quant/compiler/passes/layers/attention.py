@@ -12,8 +12,8 @@ from trt_quant.compiler.convertibility import fits_attention_layer
 from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.compiler.passes.normalizing.decompositions import open_empty_rows
 from trt_quant.formats import Format
+from trt_quant.ir.custom_ops import CAUSAL_WITHIN
 from trt_quant.ir.graph import Graph, fake_of, named_arguments
-from trt_quant.ir.kv_cache import CAUSAL_WITHIN
 from trt_quant.ir.marks import mark
 from trt_quant.ir.operators import aten
 from trt_quant.ir.quantizer import add_quantizer

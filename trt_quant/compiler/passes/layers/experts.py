@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from trt_quant.compiler.passes.layers.operands import LayerContext, Operand
 from trt_quant.compiler.passes.layers.storage import finish_rows
 from trt_quant.formats.ops import DEQUANTIZE
-from trt_quant.ir.experts import EXPERT_LINEAR
+from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of
 from trt_quant.ir.marks import mark
 from trt_quant.ir.operators import aten

@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.gpu import CPU
 from trt_quant.compiler.convertibility import why_not_convertible
+from trt_quant.ir.custom_ops import TRANSFER
 from trt_quant.ir.graph import Graph, fake_of
-from trt_quant.runtime.transfers import TRANSFER
 
 _ON_THE_HOST = "trt_quant_on_the_host"
 # Their operators run on any device.

@@ -18,7 +18,7 @@ from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.compiler.passes.normalizing.decompositions import decompositions
 from trt_quant.compiler.passes.normalizing.devices import forget_devices
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
-from trt_quant.ir.experts import EXPERT_LINEAR
+from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
 from trt_quant.ir.operators import aten, kind_of
 from trt_quant.ir.tracing import copy_attribute, is_mutating, splice

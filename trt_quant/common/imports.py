@@ -1,13 +1,16 @@
-"""The paths by which released pickles name classes and functions that have since moved."""
+"""Lazy exports, which keep torch from loading until it is needed, and the old paths that pickles name."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import pkgutil
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from trt_quant.common.quiet import quiet
 
 _MOVED = {
     "generation.calling": {"Caller": "generation.runner:LanguageModelRunner"},
@@ -18,6 +21,20 @@ _MOVED = {
     },
     "signature.likeness": {"Likeness": "signature.metadata:ModelMetadata"},
 }
+
+
+def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """Return a ``__getattr__`` for the package. `homes` maps each name to the submodule that defines it."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        with quiet():
+            found = getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        setattr(sys.modules[package], name, found)
+        return found
+
+    return find
 
 
 def register_moved_modules() -> None:

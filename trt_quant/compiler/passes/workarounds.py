@@ -1,4 +1,4 @@
-"""Rewrites the patterns around attention that the builder refuses, crashes on or gets wrong."""
+"""Passes that each avoid a bug of one builder. `targets.quirks` says which builders need each."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trt_quant.formats import FP8
 from trt_quant.ir.graph import Graph, always, fake_of, named_arguments
-from trt_quant.ir.marks import marks
+from trt_quant.ir.marks import mark, marks
 from trt_quant.ir.operators import LOWERED_MATMULS, MOVES, SPLITS, aten, kind_of, operator_of
 from trt_quant.ir.quantizer import Quantizer, quantizers
 
@@ -172,3 +172,16 @@ def _head_size(whole: fx.Node, parts: Sequence[tuple[fx.Node, int]]) -> int | No
         return None
     size = math.gcd(total, *lasts, *widths, *(start for _, start in parts))
     return size if size in lasts or set(widths) == {size} else None
+
+
+def upcast_deconvolutions(graph: Graph) -> None:
+    """Rewrite ``deconv(x, w, b)`` to ``deconv(x.float(), w.float(), b.float()).bfloat16()``."""
+    for node in graph.calls(aten.convolution.default):
+        arguments, decision = named_arguments(node), marks(node).decision
+        is_native = decision is not None and decision.mode == "native"
+        if arguments["transposed"] and fake_of(node).dtype == torch.bfloat16 and not is_native:
+            with graph.before(node):
+                for name in ("input", "weight", "bias"):
+                    arguments[name] = arguments[name] and graph.cast(arguments[name], torch.float32)
+                layer = mark(graph.call(node.target, *arguments.values()), decisions=marks(node).decisions)
+                graph.replace(node, graph.cast(layer, torch.bfloat16))

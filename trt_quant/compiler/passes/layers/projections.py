@@ -1,13 +1,9 @@
-"""Merges the quantized linear layers that read one input, such as query, key and value, or gate and up.
-
-    linear(x, A, a), linear(x, B, b)  ->  y = linear(x, cat(A, B), cat(a, b)); y[..., :n], y[..., n:]
-
-The builder does this for float and INT8 layers only. One matmul reads its input once, and is one launch.
-"""
+"""Changes the rows of linear layers' weights: pads them, and merges the layers that read one input."""
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -22,9 +18,56 @@ from trt_quant.ir.graph import Graph, fake_of, named_arguments
 from trt_quant.ir.operators import aten, kind_of
 from trt_quant.ir.stacking import concatenate_rows
 from trt_quant.ir.tracing import inline
-from trt_quant.ir.weights import add_weight, read_weight
+from trt_quant.ir.weights import add_weight, read_weight, rearranged
+from trt_quant.targets.quirks import Quirk
+
+_ROW_ALIGNMENT = 16
 
 _WIDEST_SCALE_RATIO = 64
+
+
+def align_outputs(graph: Graph, quirks: frozenset[Quirk]) -> dict[fx.Node, list[MergedLayer]]:
+    """Pad the weights that the builder would pad: a tied embedding, or an odd number of packed rows.
+
+        linear(x, w)  ->  linear(x, pad(w))[..., :n]
+
+    The builder would store the embedding twice, or launch a separate dequantize kernel.
+    Returns the original of each padded layer that has a packed weight.
+    """
+    parts = {}
+    for table in dict.fromkeys(node.args[1] for node in graph.calls(aten.linear.default)):
+        assert isinstance(table, fx.Node)
+        heads = [user for user in table.users if user.target is aten.linear.default and user.args[1] is table]
+        others = [user.target for user in table.users if user not in heads]
+        rows, weight = fake_of(table).shape[0], read_weight(graph, table)
+        if (
+            not (weight or graph.is_constant(table))
+            or fake_of(table).dim() != 2
+            or set(others) - {aten.embedding.default}
+        ):
+            continue
+        is_copied = Quirk.COPIED_TABLE in quirks and others and rows % _ROW_ALIGNMENT
+        if not is_copied and not (Quirk.ODD_OUTPUTS in quirks and weight and rows > 1 and rows % 2):
+            continue
+        padding = -rows % _ROW_ALIGNMENT
+        repeat_last_row = operator.itemgetter(torch.arange(rows + padding).clamp(max=rows - 1))
+        padded = rearranged(weight, repeat_last_row) if weight else repeat_last_row(graph.value(table))
+        if padded is None:
+            continue
+        with graph.before(table):
+            graph.replace(
+                table, graph.constant(padded) if isinstance(padded, Tensor) else add_weight(graph, padded)
+            )
+        for head in heads:
+            values, aligned, bias = named_arguments(head).values()
+            with graph.before(head):
+                if bias is not None and fake_of(bias).shape[-1:] == (rows,):  # Any other one broadcasts.
+                    bias = graph.call(aten.constant_pad_nd.default, bias, [0, padding], 0.0)
+                result = graph.call(aten.linear.default, values, aligned, bias)
+                if weight:
+                    parts[result] = [MergedLayer.of(head, weight)]
+                graph.replace(head, graph.call(aten.slice.Tensor, result, fake_of(result).dim() - 1, 0, rows))
+    return parts
 
 
 def merge_projections(
@@ -32,7 +75,10 @@ def merge_projections(
 ) -> dict[fx.Node, list[MergedLayer]]:
     """Merge the layers, and return the original layers of each merged one.
 
-    `padded` has those of padded ones.
+    `padded` has those of padded ones. The builder merges only float and INT8 layers itself. One matmul reads
+    its input once, and is one launch.
+
+        linear(x, A, a), linear(x, B, b)  ->  y = linear(x, cat(A, B), cat(a, b)); y[..., :n], y[..., n:]
     """
     groups: dict[object, list[fx.Node]] = defaultdict(list)
     for node in graph.calls(aten.linear.default):

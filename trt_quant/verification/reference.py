@@ -1,0 +1,98 @@
+"""Makes the model's eager run comparable with the simulator: in precision, ties and quantized softmax."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_quant.formats.element import ELEMENTS, Element
+from trt_quant.report.report import Report
+from trt_quant.signature.probe import Probe
+
+_cudnn: Any = torch.backends.cudnn
+_mkldnn: Any = torch.backends.mkldnn
+_matmul: Any = torch.backends.cuda.matmul
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off TF32, which cuDNN uses by default, and 16-bit accumulation. These switches are process-wide.
+
+    Torch has an older and a newer set of switches for TF32, and raises if they disagree, so both are set.
+    """
+    with contextlib.ExitStack() as restoring:
+        for backend in (_matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn):
+            restoring.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        # An older switch can't be read once a newer one differs. It then still has its default.
+        for_matmuls, for_cudnn = "highest", True
+        with contextlib.suppress(RuntimeError):
+            for_matmuls = torch.get_float32_matmul_precision()
+        with contextlib.suppress(RuntimeError):
+            for_cudnn = _cudnn.allow_tf32
+        restoring.callback(torch.set_float32_matmul_precision, for_matmuls)
+        restoring.callback(setattr, _cudnn, "allow_tf32", for_cudnn)
+        torch.set_float32_matmul_precision("highest")
+        _cudnn.allow_tf32 = False
+        for backend in (_cudnn.conv, _cudnn.rnn, _mkldnn.conv, _mkldnn.rnn):
+            backend.fp32_precision = "ieee"
+        for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
+            restoring.callback(
+                setattr, _matmul, name, (getattr(_matmul, name), getattr(_matmul, f"{name}_split_k"))
+            )
+            setattr(_matmul, name, False)
+        restoring.callback(setattr, _matmul, "allow_fp16_accumulation", _matmul.allow_fp16_accumulation)
+        _matmul.allow_fp16_accumulation = False
+        yield
+
+
+def stable_topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> torch.return_types.topk:
+    """Take the lower index first.
+
+    A router's 16-bit scores often tie, and a different expert is not an error.
+    """
+    ranked = input.sort(dim=dim, descending=largest, stable=True)
+    values, indices = (part.narrow(dim, 0, k).contiguous() if input.dim() else part for part in ranked)
+    return torch.return_types.topk((values, indices))
+
+
+def rounded_softmaxes(report: Report) -> dict[Probe, Element]:
+    """Return the attentions whose softmax the engines quantize, with each one's type."""
+    calls: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+    types = {
+        Probe(layer.name, "attention", next(calls[layer.name])): layer.softmax_type
+        for layer in report.layers
+        if layer.kind == "attention"
+    }
+    return {probe: ELEMENTS[name] for probe, name in types.items() if name}
+
+
+def attend_with_rounded_softmax(
+    element: Element,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Compute ``scaled_dot_product_attention``, with a softmax of 1 as the element type's largest value."""
+    if attn_mask is not None:
+        attn_mask = (
+            torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask.float()
+        )
+    if enable_gqa:
+        key, value = (one.repeat_interleave(query.shape[-3] // one.shape[-3], -3) for one in (key, value))
+    _, weights = torch.ops.aten._scaled_dot_product_attention_math(
+        query.float(), key.float(), value.float(), attn_mask, dropout_p, is_causal, scale=scale
+    )
+    return (element.round(weights * element.high) / element.high @ value.float()).to(query.dtype)
