@@ -93,10 +93,15 @@ def test_threads_compile_and_verify_at_once():
         assert_simulates(model, compiled, X)
 
 
+def deprecated_call():
+    """torch warns of this, and attributes the warning to this line."""
+    nn.functional.upsample(torch.ones(1, 1, 1), 2)
+
+
 def speak_as_torch(who):
     """Log and warn from torch's own source files."""
     torch._logging.warning_once(logging.getLogger("torch.speaker"), who)
-    warnings.warn_explicit(who, UserWarning, torch.hub.__file__, 1)
+    deprecated_call()
 
 
 def test_a_library_is_silenced_in_the_compiling_thread_only(caplog):
@@ -114,7 +119,7 @@ def test_a_library_is_silenced_in_the_compiling_thread_only(caplog):
     with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(record=True, action="always") as caught:
         trt_quant.compile(Function(forward), [X], target="sm120")
     logger.removeHandler(caplog.handler)
-    assert [str(warning.message) for warning in caught] == ["other thread"]
+    assert ["upsample" in str(warning.message) for warning in caught] == [True]
     assert {record.message for record in caplog.records if record.name == logger.name} == {"other thread"}
     assert logger.filters == []
 
@@ -151,9 +156,22 @@ def test_the_callers_autocast_reaches_no_model(device):
     assert seen == {False}
 
 
+def test_the_users_warnings_meet_their_filters_and_outlive_a_failure():
+    def metric(_):
+        warnings.warn("ignored", FutureWarning, stacklevel=1)
+        warnings.warn("shown", stacklevel=1)
+        return 0.0
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.filterwarnings("ignore", category=FutureWarning, module=__name__)
+        with pytest.raises(trt_quant.TrtQuantError, match="out of reach"):
+            trt_quant.quantize(mlp(32, 32), "int8", [X], metric=metric, min_score=0.5, target="sm89")
+    assert {str(warning.message) for warning in caught} == {"shown"}
+
+
 def test_another_threads_filters_still_apply():
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(1) as pool, quiet():
-        warnings.warn_explicit("dropped", UserWarning, torch.hub.__file__, 1)
+        deprecated_call()
         with pytest.raises(UserWarning, match="raised"):
             pool.submit(warnings.warn, "raised").result()
 

@@ -31,6 +31,8 @@ def encoder(checkpoint, tmp_path_factory):
 def test_an_encoder_takes_what_its_tokenizer_gives(encoder, checkpoint):
     file, result = encoder
     assert (result.code, result.err) == (0, "")
+    stages = [stage for stage in result.stages if ": " not in stage]
+    assert stages == ["load", "export", "lower", "convert", "build", "save"]
     tokens = ("int64", [1, 1], [8, 32])
     names = ("input_ids", "attention_mask", "token_type_ids")
     assert ranges(json.loads(result.out)["inputs"]) == dict.fromkeys(names, tokens)

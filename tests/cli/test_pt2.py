@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 
 import trt_quant
-from tests.helpers.cli import error_of, run, run_json
+from tests.helpers.cli import STAGE, error_of, run, run_json
 from tests.helpers.support import mlp, with_modelopt, with_pt2e
 
 X = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
@@ -106,7 +106,7 @@ def test_a_fresh_process_finds_the_operators_and_makes_no_noise(program, source)
     result = subprocess.run([*command, *FLAGS, "--json"], capture_output=True, text=True)
     assert result.returncode == 0
     # Our own warning, and nothing from the libraries.
-    (warning,) = result.stderr.splitlines()
+    (warning,) = STAGE.sub("", result.stderr).splitlines()
     assert "from 32 to 8 features is too narrow" in warning
     report = json.loads(result.stdout)["report"]
     assert (report["sources"], [layer["mode"] for layer in report["layers"]]) == (

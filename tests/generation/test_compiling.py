@@ -111,7 +111,7 @@ def test_a_model_with_quantized_activations():
     ("make", "options", "message"),
     [
         (lambda: causal("mamba"), {}, "MambaForCausalLM: it can't be compiled with a cache.*--no-cache"),
-        (lambda: causal("bart"), {}, "numbers its positions in a way of its own"),
+        (lambda: causal("bart"), {}, "computes position ids in a non-standard way"),
         (lambda: causal(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, r"\(dynamic\) changes"),
         (lambda: tiny("bert"), {}, "BertForMaskedLM is no causal language model"),
         (lambda: causal().model, {}, "LlamaModel is no causal language model"),

@@ -65,8 +65,9 @@ def test_codes_are_copied_only_when_saving_and_a_later_change_is_noticed(tmp_pat
     with pytest.warns(trt_quant.TrtQuantWarning, match="overwritten after it was compiled"):
         compiled.save(tmp_path / "other.trtq", simulator=True)
     assert torch.equal(*(trt_quant.load(tmp_path / name).simulate(x) for name in ("m.trtq", "other.trtq")))
-    with pytest.raises(TrtQuantError, match="overwritten after it was compiled"):
-        trt_quant.verify(model, compiled, [x])
+    for engine in (compiled, trt_quant.load(tmp_path / "other.trtq")):
+        with pytest.raises(TrtQuantError, match="overwritten after it was compiled"):
+            trt_quant.verify(model, engine, [x])
     compiled.save(tmp_path / "other.trtq")
     with pytest.raises(TrtQuantError, match="saved without its network"):
         trt_quant.verify(model, trt_quant.load(tmp_path / "other.trtq"), [x])

@@ -40,7 +40,7 @@ def test_a_repeated_block_stands_once_with_its_count():
         "lm_head 1 float16 int4 in blocks of 128 weight_only",
     ]
     assert len(lines) <= 24
-    assert [line.split()[0] for line in report.details().splitlines()[2 : 2 + len(LLAMA)]] == LLAMA
+    assert [line.split()[0] for line in str(report.details()).splitlines()[2 : 2 + len(LLAMA)]] == LLAMA
 
 
 def test_a_layer_that_differs_from_its_block_is_not_hidden():
@@ -52,18 +52,50 @@ def test_a_layer_that_differs_from_its_block_is_not_hidden():
     assert "(1) there is no such kernel" in lines
 
 
+def test_layers_whose_inputs_differ_only_in_granularity_have_their_own_rows():
+    formats = ["int8 per tensor", "int8 per token", "int8 per token"]
+    layers = [
+        dataclasses.replace(layer(f"layers.{n}.fc", "int8", "native"), input_type="int8", input_format=given)
+        for n, given in enumerate(formats)
+    ]
+    assert on_a_terminal(report_of(layers))[3:5] == [
+        "fc 1 int8 per tensor int8 native",
+        "fc 2 int8 per token int8 native",
+    ]
+
+
+def test_a_wildcard_stands_only_for_a_blocks_index_and_has_a_count():
+    def names_in_advice(*names):
+        advice = [Advice(name, "kind", 0.5, "Problem.", "Change it.") for name in names]
+        return on_a_terminal(report_of([], advice=advice))[-3].removeprefix("100.0% ")
+
+    assert names_in_advice("fc1.weight", "fc2.weight") == "fc1.weight, fc2.weight"
+    assert names_in_advice("layers.3.mlp", "layers.7.mlp") == "layers.*.mlp (x2)"
+
+
+def test_a_single_odd_layer_of_an_irregular_model_is_named():
+    layers = [*map(layer, UNET), layer("stem", mode="emulated", reason="it is narrow")]
+    assert "stem 1 float16 int4 in blocks of 128 emulated (1)" in on_a_terminal(report_of(layers))
+
+
+def test_a_narrow_terminal_loses_no_character():
+    report = report_of([layer("model.layers.0.self_attn.o_proj.base"), layer("long_" * 20)])
+    for renderable in (report, report.details()):
+        assert "".join(on_a_terminal(renderable)).count("_") == str(renderable).count("_")
+
+
 def test_an_irregular_model_with_many_problems_fits_a_screen():
     report = report_of(
         [*map(layer, UNET)],
         advice=[Advice(name, "kind", 0.01, f"Problem {n % 9}.", "Change it.") for n, name in enumerate(UNET)],
-        fallbacks=[Fallback("head", f"aten.operator_{n}", "no converter") for n in range(50)],
+        fallbacks=[Fallback("head", f"aten.operator_{n}", f"reason {n}") for n in range(50)],
         unused_quantizers=UNET,
     )
     lines = on_a_terminal(report)
     assert f"linear layers {len(UNET)} float16 int4 in blocks of 128 weight_only" in lines
     assert {"... and 6 more", "... and 47 more"} <= set(lines)
     assert len(lines) <= 30
-    details = report.details()
+    details = str(report.details())
     assert all(text in details for text in ("aten.operator_49", "Problem 8.", UNET[-1]))
 
 
@@ -74,7 +106,7 @@ def test_a_verification_shows_what_failed(failing):
     text = "\n".join(on_a_terminal(verification))
     assert (text.count("FAILED"), "passed" in text) == (min(failing, 10), not failing)
     assert len(text.splitlines()) <= 24
-    details = verification.details()
+    details = str(verification.details())
     assert details.count("FAILED") == failing
     assert [line.split()[0] for line in details.splitlines()[2 : 2 + len(LLAMA)]] == LLAMA
 

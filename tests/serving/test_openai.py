@@ -137,6 +137,15 @@ def test_a_stray_or_unfinished_byte_is_one_replacement_character():
     assert "".join(pieces) + stream.add(0xE6, is_last=True) == "é\ufffdaa\ufffd"
 
 
+@pytest.mark.parametrize("prompt", ["a\na\ufffd", "\ufffd" * 9, "a\na海"])
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_prompt_that_ends_in_a_broken_character_is_not_sent_back(prompt, cut):
+    ids = tokenizer()(prompt).input_ids
+    stream = TextStream(tokenizer(), ids[: len(ids) - cut], ["\n"])
+    answer = tokenizer()(" and so on", add_special_tokens=False).input_ids
+    assert "".join(stream.add(token, is_last=False) for token in answer) == " and so on"
+
+
 def test_the_checkpoints_rules_pick_the_tokens_that_transformers_picks():
     model, prompt = causal(num_hidden_layers=1), IDS[:1, :1]
 

@@ -74,14 +74,14 @@ def compile_causal_model(
     **how: Any,
 ) -> CompiledModule:
     """Quantize the model if there is a recipe, and compile it. `how` has keyword arguments of `compile`."""
-    with isolated():
+    with isolated(fork_rng=False):
         from trt_quant.generation.compiling import LanguageModelCompiler
 
         model = unwrap(model) if isinstance(model, nn.Module) else model
         compiler = LanguageModelCompiler(model, batch, length, tokenizer, processor, growing_cache)
     recipe = recipe and dataclasses.replace(recipe, decoding=True)
     model = quantize_by(model, recipe, how.get("target"), compiler.tokenizer)
-    with isolated(), collecting_rarely():
+    with isolated(fork_rng=False), collecting_rarely():
         artifact = compiler.compile(model, how)
     return CompiledModule(with_state_of(model, artifact))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from trt_quant.checkpoints.names import Names
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
 from trt_quant.checkpoints.skeleton import get_tensor, set_tensor
 from trt_quant.common.tensors import as_bytes
-from trt_quant.common.text import first_line
+from trt_quant.common.text import abridged, first_line
 from trt_quant.detection.experts.packed import INPUTS_SUFFIX, ExpertInputs, TransposedExpertWeights
 from trt_quant.detection.experts.routed import is_experts, route_always
 from trt_quant.detection.torchao.tensors import LayerQuantization
@@ -206,12 +205,8 @@ def account_for_leftovers(
     if quantizes_kv_cache:
         notes.append("the checkpoint quantizes the KV cache, but here the cache and attention stay in float")
     if unneeded:
-        notes.append(f"{type(model).__name__} has no use for {some_of(unneeded)}")
+        notes.append(f"{type(model).__name__} has no use for {abridged(unneeded)}")
     return notes
-
-
-def some_of(keys: Sequence[str]) -> str:
-    return keys[0] if len(keys) == 1 else f"{keys[0]} and {len(keys) - 1} more"
 
 
 def _is_for_kv_cache(prefix: str, part: str, is_declared: bool) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from trt_quant.checkpoints import diffusion, skeleton
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
-from trt_quant.checkpoints.filling import Filler, account_for_leftovers, some_of
+from trt_quant.checkpoints.filling import Filler, account_for_leftovers
 from trt_quant.checkpoints.folder import CONFIG, resolve_folder
 from trt_quant.checkpoints.methods import Method, choose_method
 from trt_quant.checkpoints.methods.base import QuantizedLayer
@@ -24,6 +24,7 @@ from trt_quant.checkpoints.state_file import read_state
 from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
 from trt_quant.common.installed import require_packages
+from trt_quant.common.text import abridged
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 from trt_quant.formats.smoothing import attach_smoothing_scales
 from trt_quant.formats.state import QuantizationState
@@ -114,7 +115,7 @@ def _read(model: Any, config: Settings, shards: Shards, names: Names) -> tuple[F
     notes = account_for_leftovers(model, shards, names, method.quantizes_kv_cache)
     if method.missing_input_scales:
         notes.append(
-            f"the checkpoint lacks {some_of(method.missing_input_scales)}, so those inputs stay in float"
+            f"the checkpoint lacks {abridged(method.missing_input_scales)}, so those inputs stay in float"
         )
     if type(method) is not Method and not filler.quantized and not method.quantizes_kv_cache:
         notes.append("the config says that the model is quantized, but every stored weight is in float")

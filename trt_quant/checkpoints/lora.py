@@ -13,9 +13,9 @@ from pathlib import Path
 from torch import Tensor
 
 from trt_quant.checkpoints.config import Settings, parse_object
-from trt_quant.checkpoints.filling import some_of
 from trt_quant.checkpoints.folder import ADAPTER_CONFIG, download, is_hub_name
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
+from trt_quant.common.text import abridged
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
 
 _FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
@@ -62,7 +62,7 @@ def read_adapter(
         message = f"{file}: PEFT keeps the scale in {ADAPTER_CONFIG}, which is not beside it. 1 is assumed."
         warnings.warn(message, TrtQuantWarning, stacklevel=3)
     if skipped:
-        message = f"{file}: {some_of(skipped)} adapt a text encoder, which is no part of this engine."
+        message = f"{file}: {abridged(skipped)} adapt a text encoder, which is no part of this engine."
         warnings.warn(message, TrtQuantWarning, stacklevel=3)
     return adapter
 

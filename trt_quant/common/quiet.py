@@ -10,11 +10,10 @@ import contextlib
 import logging
 import os
 import sys
-import sysconfig
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from trt_quant.errors import TrtQuantWarning
@@ -36,27 +35,43 @@ def _debugging(library: str = "trt_quant") -> bool:
     return logging.DEBUG in (logging.getLogger("trt_quant").level, logging.getLogger(library).level)
 
 
-def _library_of(filename: str, names: Iterable[str] = _LIBRARIES) -> str | None:
+def _library_of(filename: str) -> str | None:
     """Return the library that has this source file. Some log to the root logger, so names don't tell."""
-    folders = ((name, folder) for name in names for folder in getattr(sys.modules.get(name), "__path__", ()))
+    folders = ((name, path) for name in _LIBRARIES for path in getattr(sys.modules.get(name), "__path__", ()))
     return next((name for name, folder in folders if filename.startswith(folder + os.sep)), None)
 
 
 class _MatchesInQuietThreads(type):
     def __subclasscheck__(cls, category: type) -> bool:
-        return threading.get_ident() in _held
+        if threading.get_ident() not in _held:
+            return False
+        if issubclass(category, TrtQuantWarning) or cls is _OwnWarning:
+            return issubclass(category, TrtQuantWarning) and cls is _OwnWarning
+        # By the code that warns: a library often attributes its warning to the user's line.
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        is_hidden = (
+            package in (*_LIBRARIES, "trt_quant", "typing_extensions") or package in sys.stdlib_module_names
+        )
+        return is_hidden and not _debugging(package)
 
 
-class _QuietThreadWarning(Warning, metaclass=_MatchesInQuietThreads):
-    """As a filter's category, this matches every warning of a quiet thread and none of any other thread."""
+class _OwnWarning(Warning, metaclass=_MatchesInQuietThreads):
+    """As a filter's category, this matches our warnings in a quiet thread."""
+
+
+class _LibraryWarning(Warning, metaclass=_MatchesInQuietThreads):
+    """As a filter's category, this matches the libraries' warnings in a quiet thread."""
+
+
+_FILTERS: Any = (("always", _OwnWarning), ("ignore", _LibraryWarning))
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[list[str]]:
     """Silence the libraries in this thread, unless their logger or ours is set to DEBUG.
 
-    Other warnings are held back, and issued when the block ends without an error. The list that this yields
-    then has the messages of ours.
+    Our own warnings are held back, and each is issued once when the block ends without an error. The list
+    that this yields then has their messages.
     """
     thread = threading.get_ident()
     messages: list[str] = []
@@ -65,7 +80,8 @@ def quiet() -> Iterator[list[str]]:
         if not _held:
             _install_hooks()
         _held.setdefault(thread, []).append(own)
-        warnings.simplefilter("always", _QuietThreadWarning)
+        for action, category in _FILTERS:
+            warnings.simplefilter(action, category)
     try:
         yield messages
     finally:
@@ -76,9 +92,9 @@ def quiet() -> Iterator[list[str]]:
             if not _held:
                 _hooks.close()
     for warning in own:
-        if issubclass(warning[1], TrtQuantWarning):
+        if str(warning[0]) not in messages:
             messages.append(str(warning[0]))
-        warnings.warn_explicit(*warning)
+            warnings.warn_explicit(*warning)
 
 
 def _install_hooks() -> None:
@@ -90,10 +106,8 @@ def _install_hooks() -> None:
         blocks = _held.get(threading.get_ident())
         if blocks and issubclass(category, TrtQuantWarning):
             blocks[-1].append((message, category, filename, lineno))
-        elif not blocks or _debugging():
+        else:
             show(message, category, filename, lineno, file, line)
-        elif _is_users(filename) and (held := (str(message), category, filename, lineno)) not in blocks[-1]:
-            blocks[-1].append(held)
 
     def make_filtered_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         # A filter sees only its own logger's records, and a library makes its loggers while we import it.
@@ -110,8 +124,7 @@ def _install_hooks() -> None:
         if logging.getLogRecordFactory() is make_filtered_record:
             logging.setLogRecordFactory(make_record)
         filters: Any = warnings.filters
-        with contextlib.suppress(ValueError):
-            filters.remove(("always", None, _QuietThreadWarning, None, 0))
+        filters[:] = [one for one in filters if one[2] not in (_OwnWarning, _LibraryWarning)]
 
     warnings.showwarning = show_or_hold
     logging.setLogRecordFactory(make_filtered_record)
@@ -122,13 +135,6 @@ def _is_shown(record: logging.LogRecord) -> bool:
     if threading.get_ident() not in _held or record.levelno > logging.ERROR:
         return True
     return (library := _library_of(record.pathname)) is None or _debugging(library)
-
-
-def _is_users(filename: str) -> bool:
-    """Whether a warning points at the user's code. A library's may point at its caller: us, or Python."""
-    is_installed = filename.startswith(sysconfig.get_path("purelib"))
-    is_pythons = filename.startswith(("<frozen", "<eval_with_key", sysconfig.get_path("stdlib")))
-    return not ((is_pythons and not is_installed) or _library_of(filename, (*_LIBRARIES, "trt_quant")))
 
 
 @contextlib.contextmanager

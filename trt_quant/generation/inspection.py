@@ -55,7 +55,7 @@ def inspect_model(model: Any, max_length: int) -> CacheLayout:
         _check_rotations(model, max_length)
     ids = torch.arange(3, 9, device=device_of(model) or CPU).view(2, 3) % vocabulary_of(model)
     try:
-        with _runnable(model):
+        with _runnable(model), torch.random.fork_rng(devices=[]):
             return _inspect_causal(model, ids, max_length) if is_causal else _inspect_decoder(model, ids)
     except TrtQuantError:
         raise
@@ -76,7 +76,7 @@ def _inspect_causal(model: Any, ids: Tensor, max_length: int) -> CacheLayout:
         found = _first_keys(model, past, ids, mask, count_positions(mask, skip_padding))
         if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
             return CacheLayout(keys, values, skip_padding, _why_not_fixed(model, ids, mask, max_length))
-    raise _refusal(model, "it numbers its positions in a way of its own")
+    raise _refusal(model, "it computes position ids in a non-standard way")
 
 
 def _why_not_fixed(model: Any, ids: Tensor, mask: Tensor, slots: int) -> str | None:
@@ -93,7 +93,7 @@ def _why_not_fixed(model: Any, ids: Tensor, mask: Tensor, slots: int) -> str | N
     if not torch.allclose(found, wanted, rtol=0.02, atol=0.02 * float(wanted.abs().mean())):
         return "it takes its positions from the cache's length"
     if not _agrees(expected.logits[:, -1:], result["logits"]):
-        return "it makes its masks in a way of its own"
+        return "it builds its attention masks in a non-standard way"
     return None
 
 
@@ -108,7 +108,7 @@ def _inspect_decoder(model: Any, ids: Tensor) -> CacheLayout:
     arguments = _last_token(ids, ids.new_full((len(ids),), 2), before, _TRIAL_SLOTS)
     result = FixedStep(model)(**arguments, **cross, cross_mask=source.get("attention_mask"))
     if not _agrees(expected.logits[:, -1:], result["logits"]):
-        raise _refusal(model, "its decoder makes its masks or positions in a way of its own")
+        raise _refusal(model, "its decoder computes its masks or position ids in a non-standard way")
     specs = dict(zip(_CROSS, _specs(own.cross_attention_cache), strict=True))
     return CacheLayout(*_specs(own.self_attention_cache), cross=specs)
 
@@ -119,7 +119,7 @@ def mel_shape(model: Any) -> tuple[int, int]:
 
 
 def _fails(error: Exception) -> str:
-    return f"it fails with one ({type(error).__name__}: {first_line(error)})"
+    return f"its forward pass fails with a KV cache ({type(error).__name__}: {first_line(error)})"
 
 
 def vocabulary_of(model: Any) -> int:

@@ -121,17 +121,14 @@ def quantize_as(artifact: Artifact, model: Any) -> Any:
         return model
     attachments = dict(artifact.attachments)
     if artifact.quantization is not None:
-        if not artifact.quantization.is_intact:
-            raise TrtQuantError(
-                "the model's packed weights or scales were overwritten after it was compiled",
-                remedy="Quantize and compile it again.",
-            )
-        attachments = artifact.quantization.attachments(with_tensors=True) | attachments
+        attachments = (
+            artifact.quantization.attachments(with_tensors=artifact.quantization.is_intact) | attachments
+        )
     try:
         description = json.loads(attachments[DESCRIPTION_ATTACHMENT])
         if "version" not in description:
             return legacy.quantize_again(description, model, artifact.file_name)
-        state = _read_state(description, attachments, artifact.file_name)
+        state = _read_state(description, attachments, artifact)
         with isolated():
             weights = find_weights(model)
             return apply_state(_fitted(state, model, weights, artifact.file_name), model, weights)
@@ -139,12 +136,16 @@ def quantize_as(artifact: Artifact, model: Any) -> Any:
         raise artifact.damaged(DESCRIPTION_ATTACHMENT) from error
 
 
-def _read_state(description: Any, attachments: dict[str, bytes], file: str | None) -> QuantizationState:
+def _read_state(description: Any, attachments: dict[str, bytes], artifact: Artifact) -> QuantizationState:
     is_legacy = description["version"] == legacy.RECORD_VERSION
     content = attachments.get(legacy.RECORD_TENSORS if is_legacy else TENSORS_ATTACHMENT)
     if content is None:
+        for engine in artifact.engines:
+            engine.kept_network()
         raise TrtQuantError(
-            "it was saved without its network", where=file, remedy="Save it with simulator=True."
+            "the model's packed weights or scales were overwritten after it was compiled",
+            where=artifact.file_name,
+            remedy="Verify against the quantized model as it was, or compile again.",
         )
     if is_legacy:
         return legacy.read_record(description, content)

@@ -13,6 +13,7 @@ from trt_quant.report.layer import MODES, Advice, Fallback, LayerReport, Omissio
 
 if TYPE_CHECKING:
     from trt_quant.report.quality import Quality
+    from trt_quant.report.text import Details
     from trt_quant.report.verification import Verification
 
 
@@ -97,12 +98,11 @@ class Report:
 
         write_page(path, report_page(self, verification, quality))
 
-    def details(self) -> str:
-        """Return the whole tables as text: every layer, kind of kernel and fallback."""
+    def details(self) -> Details:
+        """Return the whole tables, to print: every layer, kind of kernel and fallback."""
         from trt_quant.report.terminal import render_details
-        from trt_quant.report.text import as_plain_text
 
-        return as_plain_text(render_details(self))
+        return render_details(self)
 
     def __rich__(self) -> Any:
         from trt_quant.report.terminal import render_summary

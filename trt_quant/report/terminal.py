@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Group
+from rich.padding import Padding
 from rich.text import Text
 
 from trt_quant.common.text import abridged, format_bytes, printable
@@ -16,6 +17,7 @@ from trt_quant.report.report import Report
 from trt_quant.report.text import (
     KERNEL_HEADINGS,
     LEFT_OUT_HEADINGS,
+    Details,
     group_advice,
     kernel_rows,
     left_out_rows,
@@ -27,9 +29,8 @@ _BLOCK = re.compile(r"((?:[^.]+\.)*?)(\d+)\.(.+)")
 _LEFT_OUT = {
     "float_weight": "Large weights that are not quantized",
     "unused_weights": "Weights that these inputs never reach",
-    "torch_multiply_adds": "Layers that PyTorch computes",
 }
-_MOST_ROWS = 14
+_MOST_ROWS = 16
 _MOST_NOTES = 3
 
 _MODE_STYLES = {"native": "green", "weight_only": "green", "emulated": "yellow", "torch": "red"}
@@ -51,7 +52,7 @@ def render_summary(report: Report) -> Group:
     return Group(*parts, *_lines(summary(report, _MOST_NOTES)), *_advice(report, _MOST_NOTES), *problems)
 
 
-def render_details(report: Report) -> Group:
+def render_details(report: Report) -> Details:
     """A row for each layer, kind of kernel and fallback."""
     layers = [*report.embeddings, *report.layers]
     mode_of, reasons = _numbered_modes(layers)
@@ -77,7 +78,7 @@ def render_details(report: Report) -> Group:
         parts.append(table(("Left to PyTorch", "Operator", "Reason"), dict.fromkeys(fallbacks)))
     if report.left_out:
         parts.append(table(LEFT_OUT_HEADINGS, left_out_rows(report)))
-    return Group(*parts, *_lines(summary(report)), *_advice(report))
+    return Details(Group(*parts, *_lines(summary(report)), *_advice(report)))
 
 
 def _numbered_modes(layers: Sequence[LayerReport]) -> tuple[Callable[[LayerReport], Text], list[str]]:
@@ -107,7 +108,7 @@ def _rows_by_block(layers: Sequence[LayerReport], mode_of: Callable[[LayerReport
     for block, groups in blocks.items():
         if block.endswith("*") and (count := len(indices[block[:-1]])):
             rows.append((f"{block} ({count} blocks)", "", "", "", ""))
-        rows += [_row(name or "(model)", group, mode_of) for (name, _), group in groups.items()]
+        rows += _rows([(name or "(model)", group) for (name, _), group in groups.items()], mode_of)
     return rows
 
 
@@ -117,18 +118,26 @@ def _rows_by_format(layers: Sequence[LayerReport], mode_of: Callable[[LayerRepor
     for layer in layers:
         groups[layer.kind, _treatment(layer)].append(layer)
     by_work = sorted(groups.values(), key=lambda group: -sum(layer.multiply_adds for layer in group))
-    return [_row(f"{group[0].kind} layers", group, mode_of) for group in by_work]
+    return _rows(
+        [(f"{one[0].kind} layers" if one[1:] else one[0].name or "(model)", one) for one in by_work], mode_of
+    )
 
 
 def _treatment(layer: LayerReport) -> object:
-    return layer.input_type, layer.weight_format, layer.mode, layer.reason
+    return layer.input_format, layer.weight_format, layer.mode, layer.reason
 
 
-def _row(name: str, group: Sequence[LayerReport], mode_of: Callable[[LayerReport], Text]) -> Any:
-    return name, str(len(group)), group[0].input_type or "", group[0].weight_format, mode_of(group[0])
+def _rows(groups: list[tuple[str, list[LayerReport]]], mode_of: Callable[[LayerReport], Text]) -> list[Any]:
+    """The input's whole format is shown where rows of one name differ in it."""
+    rows = []
+    for name, (layer, *others) in groups:
+        differs = any(name == other and layer.input_format != its[0].input_format for other, its in groups)
+        given = layer.input_format if differs else layer.input_type
+        rows.append((name, str(1 + len(others)), given or "", layer.weight_format, mode_of(layer)))
+    return rows
 
 
-def _advice(report: Report, most: int | None = None) -> Iterator[Text]:
+def _advice(report: Report, most: int | None = None) -> Iterator[Any]:
     groups = group_advice(report.advice)
     if groups:
         measure = "estimated time" if report.advice[0].estimated_ms else "share of the multiply-adds"
@@ -136,19 +145,21 @@ def _advice(report: Report, most: int | None = None) -> Iterator[Text]:
     for group in groups[:most]:
         names = abridged(_without_indices(group.names) if most else group.names, 2 if most else _NAMES_SHOWN)
         yield Text(printable(f"{group.describe_size():>9}  {names}"), "yellow")
-        yield from _lines(f"{'':11}{line}" for line in (group.entry.problem, group.entry.change))
+        yield Padding.indent(Group(*_lines((group.entry.problem, group.entry.change))), 11)
     if most and groups[most:]:
         yield Text(f"... and {len(groups) - most} more")
 
 
 def _fallbacks(report: Report) -> list[str]:
-    names = defaultdict(list)
+    by_reason = defaultdict(list)
     for entry in report.fallbacks:
-        names[entry.operator, entry.reason].append(entry.name or "(model)")
-    return [
-        f"Left to PyTorch: {operator} in {abridged(_without_indices(own))}: {reason}"
-        for (operator, reason), own in names.items()
-    ]
+        by_reason[entry.reason].append(entry)
+    lines = []
+    for reason, entries in by_reason.items():
+        operators = abridged(list(dict.fromkeys(entry.operator for entry in entries)), 2)
+        names = abridged(_without_indices([entry.name or "(model)" for entry in entries]))
+        lines.append(f"Left to PyTorch: {operators} in {names}: {reason}")
+    return lines
 
 
 def _left_out(report: Report) -> list[str]:
@@ -160,11 +171,11 @@ def _left_out(report: Report) -> list[str]:
 
 
 def _without_indices(names: Sequence[str]) -> list[str]:
-    """Write the names that differ only in their block's index once, as in ``layers.*.mlp``."""
+    """Write the names that differ only in their block's index once, as in ``layers.*.mlp (x32)``."""
     alike = defaultdict(list)
     for name in dict.fromkeys(names):
-        alike[_BLOCK.sub(r"\1*.\3", name)].append(name)
-    return [pattern if own[1:] else own[0] for pattern, own in alike.items()]
+        alike[f"{match[1]}*.{match[3]}" if (match := _BLOCK.fullmatch(name)) else name].append(name)
+    return [f"{pattern} (x{len(own)})" if own[1:] else own[0] for pattern, own in alike.items()]
 
 
 def _at_most(count: int, items: list[Any], as_item: Callable[[str], Any] = str) -> list[Any]:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from trt_quant.report.report import Report
 _PLAIN_WIDTH = 1000
 _LONGEST_NAME = 36
-_SHORT_CELL, _LONGEST_KEY = 16, 40
+_SHORT_CELL = 12
+_NARROW_WIDTH = 80
 
 
 LEFT_OUT_HEADINGS = ("Left out", "Share", "What")
@@ -128,14 +129,13 @@ def summary(report: Report, most_names: int | None = None) -> Iterator[str]:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
     """Every cell is `Text`, so a module's name is never read as markup."""
-    result, rows = (
-        Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True),
-        list(rows),
-    )
-    for index, (heading, *cells) in enumerate(zip(headings, *rows, strict=True)):
-        # In a narrow terminal, wrap sentences, and keep names and short cells on one line.
-        is_short = all(len(cell) <= (_SHORT_CELL if index else _LONGEST_KEY) for cell in (heading, *cells))
-        result.add_column(heading, overflow="fold", no_wrap=is_short)
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    # In a narrow terminal, wrap the long cells. The names in the first column stay whole if there is room.
+    has_room = widths[0] + sum(min(width, _SHORT_CELL) + 2 for width in widths[1:]) <= _NARROW_WIDTH
+    for index, (heading, width) in enumerate(zip(headings, widths, strict=True)):
+        result.add_column(heading, overflow="fold", no_wrap=width <= _SHORT_CELL or (has_room and not index))
     for row in rows:
         result.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
     return result
@@ -145,3 +145,16 @@ def as_plain_text(renderable: Any) -> str:
     stream = io.StringIO()
     Console(file=stream, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
+
+
+class Details:
+    """Whole tables. ``print`` gives each row on one line, and rich fits them to its terminal."""
+
+    def __init__(self, renderable: Any) -> None:
+        self._renderable = renderable
+
+    def __rich__(self) -> Any:
+        return self._renderable
+
+    def __repr__(self) -> str:
+        return as_plain_text(self)

@@ -11,7 +11,7 @@ from rich.console import Group
 from rich.text import Text
 
 from trt_quant.common.text import abridged, printable
-from trt_quant.report.text import as_plain_text, table
+from trt_quant.report.text import Details, as_plain_text, table
 
 _ROWS_SHOWN = 10
 _NAMES_SHOWN = 3
@@ -92,11 +92,11 @@ class Verification:
             for name, checks in groups.items()
         }
 
-    def details(self) -> str:
-        """Return the whole tables as text: every layer's check, and each shape that was tried."""
+    def details(self) -> Details:
+        """Return the whole tables, to print: every layer's check, and each shape that was tried."""
         outputs = (check for check in self.others if check.kind == "output" or not check.passed)
         tried = [f"Also tried: {shapes}" for shapes in self.other_shapes]
-        return as_plain_text(self._render([*self.layers, *outputs, *self.plans], tried, most=None))
+        return Details(self._render([*self.layers, *outputs, *self.plans], tried, most=None))
 
     def __rich__(self) -> Group:
         """The verdict, with the failed checks or else the one that came closest to failing."""

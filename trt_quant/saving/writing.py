@@ -38,9 +38,9 @@ def save(artifact: Artifact, path: FilePath, simulator: bool, *, durable: bool =
         if simulator or not name.startswith("simulator/")
     }
     if artifact.quantization is not None:
-        if not simulator or artifact.quantization.is_intact:
-            attachments |= artifact.quantization.attachments(with_tensors=simulator)
-        else:
+        is_lost = simulator and not artifact.quantization.is_intact
+        attachments |= artifact.quantization.attachments(with_tensors=simulator and not is_lost)
+        if is_lost:
             message = (
                 "the model's packed weights or scales were overwritten after it was compiled. The engine is "
                 "saved whole, but verify will need the quantized model, and not the float one."

@@ -15,6 +15,9 @@ from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.sampling import merge_with_defaults
 
+# Enough of the text before a token for it to get its leading space.
+_CONTEXT_TOKENS = 8
+
 _WARPERS: dict[str, Callable[[Any], Any]] = {
     "temperature": lambda value: generation.TemperatureLogitsWarper(float(value)),
     "top_k": generation.TopKLogitsWarper,
@@ -115,7 +118,8 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop, self.has_stopped = tokenizer, stop, False
-        self._stream, self._pending, self._held = DecodeStream(list(prompt), True), list[int](), ""
+        self._backend = tokenizer.backend_tokenizer
+        self._stream, self._pending, self._held = self._stream_after(prompt), list[int](), ""
 
     def add(self, token: int | None, is_last: bool) -> str:
         """Return the text that can now be sent."""
@@ -128,12 +132,18 @@ class TextStream:
         self._held = text[end:]
         return text[:end]
 
+    def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
+        """The context must end in a whole character, or the stream would send it as new text."""
+        contexts = (list(tokens[max(end - _CONTEXT_TOKENS, 0) : end]) for end in range(len(tokens), 0, -1))
+        whole = (ids for ids in contexts if not self._backend.decode(ids, True).endswith("\ufffd"))
+        return DecodeStream(next(whole, []), True)
+
     def _step(self, token: int) -> str:
         self._pending.append(token)
         try:
-            text = self._stream.step(self._tokenizer.backend_tokenizer, token)
+            text = self._stream.step(self._backend, token)
         except Exception:  # tokenizers has no class for it: a stray byte changed how earlier bytes decode.
-            self._stream = DecodeStream(self._pending, True)
+            self._stream = self._stream_after(self._pending)
             return self._flush()
         self._pending = self._pending if text is None else []
         return text or ""

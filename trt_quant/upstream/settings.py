@@ -154,16 +154,20 @@ def _check(name: str, value: Any, also_known: Sequence[str]) -> None:
     if name not in defaults():
         hint = did_you_mean(name, [*defaults(), *also_known]) or "See the settings in docs/compiling.md."
         raise TrtQuantError(f"{name!r} is no setting of Torch-TensorRT", remedy=hint)
-    if name in EFFECTIVE and not (IS_RTX and name in _IGNORED_BY_RTX):
+    if _is_read(name) and not (name in _IGNORED_OUT_OF_RANGE and isinstance(value, int)):
         is_valid, words = EFFECTIVE[name]
-        if not is_valid(value) and not (name in _IGNORED_OUT_OF_RANGE and isinstance(value, int)):
+        if not is_valid(value):
             raise TrtQuantError(f"the setting {name!r} can't be {value!r:.60}", remedy=f"Give {words}.")
+
+
+def _is_read(name: str) -> bool:
+    return name in EFFECTIVE and not (IS_RTX and name in _IGNORED_BY_RTX)
 
 
 def _why_ignored(name: str, given: Mapping[str, Any]) -> str | None:
     if name not in EFFECTIVE:
         return next((why for part, why in _WHY_IGNORED.items() if part in name), "Leave it out.")
-    if IS_RTX and name in _IGNORED_BY_RTX:
+    if not _is_read(name):
         return "Only standard TensorRT reads it."
     is_valid, words = EFFECTIVE[name]
     if not is_valid(given[name]):

@@ -17,7 +17,7 @@ from trt_quant.common.text import first_line
 from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.compiler.passes.normalizing.decompositions import decompositions
 from trt_quant.compiler.passes.normalizing.devices import forget_devices
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import ExportError, TrtQuantError, TrtQuantWarning
 from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
 from trt_quant.ir.operators import aten, kind_of
@@ -53,7 +53,7 @@ def _functionalized(program: ExportedProgram) -> ExportedProgram:
     try:
         return program.run_decompositions({})
     except Exception as error:
-        raise TrtQuantError(
+        raise ExportError(
             f"torch.export can't remove the model's in-place operators: {first_line(error)}",
             remedy="Write the operator that it names without the in-place update.",
         ) from error
