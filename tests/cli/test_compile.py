@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -92,7 +91,7 @@ def test_an_image_model_in_half_precision(checkpoint, tmp_path):
     result = run(
         "compile", checkpoint("vit"), "-o", file, "--dtype", "fp16", "--batch", 2, "--simulator", *HERE
     )
-    assert re.search(r"input +pixel_values +float16 +\[2, 3, 16, 16\]", result.out), result
+    assert "Inputs: pixel_values float16 [2, 3, 16, 16]" in result.out, result
     assert run_json("verify", file, checkpoint("vit"))["passed"]
 
 

@@ -36,7 +36,8 @@ def model(source, file):
 
 def test_it_prints_the_prompt_and_its_continuation(file, model):
     result = run("generate", file, "--prompt", "[b]Bees", "--max-new-tokens", 5, "--simulate")
-    assert result == (0, printable(f"[b]Bees{eager_text(model, '[b]Bees', 5)}\n".expandtabs(4), "\n"), "")
+    expected = printable(f"[b]Bees{eager_text(model, '[b]Bees', 5)}\n".expandtabs(4), "\n")
+    assert result == (0, expected, "", [])
 
 
 def test_several_prompts_as_json_and_in_the_chat_template(file, model):

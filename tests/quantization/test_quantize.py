@@ -246,7 +246,7 @@ def test_a_progress_bar_shows_on_a_terminal_only(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setenv("TERM", "xterm")
     quantize(model, "int4", [x])
-    assert "[##########----------] block 2 of 2" in terminal.getvalue()
+    assert "quantize: block 2 of 2" in terminal.getvalue()
 
 
 @pytest.mark.parametrize(

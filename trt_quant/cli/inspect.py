@@ -91,7 +91,8 @@ def _describe_inputs(manifest: Manifest) -> Iterator[str]:
         (rows, _, tokens, _), size = cache[0].max_shape, format_bytes(sum(map(_most_bytes, cache)))
         yield f"KV cache: {size} for {rows} sequence{'s' * (rows > 1)} of {tokens} tokens"
     elif manifest.inputs:
-        yield f"Inputs: {abridged([f'{one.name} {one.describe_shape()}' for one in manifest.inputs], 2)}"
+        inputs = [f"{one.name} {one.dtype} {one.describe_shape()}" for one in manifest.inputs]
+        yield f"Inputs: {abridged(inputs, 2)}"
 
 
 def _most_bytes(entry: TensorEntry) -> int:

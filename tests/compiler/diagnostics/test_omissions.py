@@ -27,7 +27,8 @@ def test_a_large_weight_that_a_library_skipped():
     ):
         compiled = build(model, X)
     assert left_out(compiled) == [("stack", "float_weight")]
-    assert "stay in float32" in repr(compiled.report)
+    assert "Large weights that are not quantized: stack" in repr(compiled.report)
+    assert "stay in float32" in repr(compiled.report.details())
     assert Report.from_dict(compiled.report.to_dict()).left_out == compiled.report.left_out
 
 
