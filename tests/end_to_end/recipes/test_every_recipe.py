@@ -32,6 +32,15 @@ ONE_LAYER = [
     *((case, torch.float32) for case in (*CASES, *TORCHAO_VARIANTS)),
     *((case, torch.float16) for case in (*MODELOPT, *TORCHAO)),
 ]
+slow_except_a_sample = pytest.mark.slow_except(
+    "modelopt-INT8_DEFAULT",
+    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY",
+    "modelopt-W4A16_NVFP4",
+    "torchao-int8-dynamic-asymmetric",
+    "torchao-fp8-dynamic-row",
+    "torchao-int4-weight-only",
+    "torchao-mxfp4",
+)
 
 
 @pytest.mark.slow_except(
@@ -57,15 +66,7 @@ def test_weights_stay_packed_in_the_plan(case):
             assert feeders(compiled, matmul) == ["dequantize", "dequantize"]
 
 
-@pytest.mark.slow_except(
-    "modelopt-INT8_DEFAULT",
-    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY",
-    "modelopt-W4A16_NVFP4",
-    "torchao-int8-dynamic-asymmetric",
-    "torchao-fp8-dynamic-row",
-    "torchao-int4-weight-only",
-    "torchao-mxfp4",
-)
+@slow_except_a_sample
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_mode_at_rank_3_with_varying_sizes(case):
     model, x, shapes = varying_case(case)
@@ -114,15 +115,7 @@ def test_one_layer_is_far_closer_to_its_library_than_float_is(case, dtype):
     assert_verified(model, compiled, x)
 
 
-@pytest.mark.slow_except(
-    "modelopt-INT8_DEFAULT",
-    "modelopt-FP8_2D_BLOCKWISE_WEIGHT_ONLY",
-    "modelopt-W4A16_NVFP4",
-    "torchao-int8-dynamic-asymmetric",
-    "torchao-fp8-dynamic-row",
-    "torchao-int4-weight-only",
-    "torchao-mxfp4",
-)
+@slow_except_a_sample
 @pytest.mark.parametrize("case", [case for case in CASES if case not in PT2E], ids=str)
 def test_bf16_models_verify(case):
     model, x, _, _ = _one_layer(case, torch.bfloat16)
