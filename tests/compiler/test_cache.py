@@ -277,7 +277,7 @@ def test_two_processes_write_one_entry_and_a_third_reads_it(folder):
         first, second = pool.map(compile_when_the_other_is_ready, [barrier, barrier])
     assert first == second
     assert len(list(folder.iterdir())) == 1
-    code = "from tests.compiler.cache.test_cache import *; assert hits(quantized())"
+    code = f"from {__name__} import *; assert hits(quantized())"
     subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "PYTHONHASHSEED": "7"})
 
 
