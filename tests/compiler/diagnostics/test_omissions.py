@@ -6,6 +6,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import trt_quant
+from tests.helpers.pt2e import quantized
 from tests.helpers.support import Function, build, mlp, with_modelopt
 from trt_quant import TrtQuantWarning
 from trt_quant.report import Report
@@ -38,14 +39,26 @@ def test_a_tower_that_the_inputs_never_reach_and_a_layer_in_pytorch():
         compiled = build(model, X, torch_executed_modules=["text.2"], min_block_size=1)
     assert left_out(compiled) == [("vision", "unused_weights"), ("text.2", "torch_multiply_adds")]
     assert [omission.share for omission in compiled.report.left_out] == [0.5, 0.5]
-    assert len([warning for warning in caught if "report.left_out" in str(warning.message)]) == 2
+    assert len([warning for warning in caught if "Left out" in str(warning.message)]) == 2
 
 
-@pytest.mark.filterwarnings("error:.*left_out")
+@pytest.mark.filterwarnings("error:.*Left out")
 def test_weights_that_are_rounded_in_the_graph_or_tied_are_not_left_out():
     model = mlp(128, 128, 128)
     model[2].weight = model[0].weight
     assert left_out(build(with_modelopt(model, "INT8_WEIGHT_ONLY", X), X)) == []
+
+
+@pytest.mark.filterwarnings("error:.*Left out")
+def test_the_float_weights_that_pt2e_leaves_behind_are_not_left_out():
+    assert left_out(build(quantized(mlp(128, 128, 128), X), X)) == []
+
+
+def test_an_unused_tower_beside_one_from_pt2e():
+    model = Function(lambda m, x: m.text(x), vision=mlp(128, 128, 128))
+    model.text = quantized(mlp(128, 128, 128), X)
+    with pytest.warns(TrtQuantWarning, match=r"never reach 50% of the weights, so the engine lacks vision\."):
+        build(model, X)
 
 
 @pytest.mark.slow

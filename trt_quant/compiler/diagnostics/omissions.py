@@ -56,7 +56,9 @@ def find_omissions(program: ExportedProgram, report: Report) -> list[Omission]:
     live = _behind(program.graph.output_node())
     varying = downstream_of(user_inputs(program))
     used = [weight for weight in weights if weight.node in live]
-    return [*_float_weights(used, varying, report), *_unused_weights(weights, used), *_in_pytorch(report)]
+    converted = _converted_by_pt2e(program)
+    unused = _unused_weights(weights, [*used, *(one for one in weights if one.name.startswith(converted))])
+    return [*_float_weights(used, varying, report), *unused, *_in_pytorch(report)]
 
 
 def warn_of(omissions: Sequence[Omission]) -> None:
@@ -64,11 +66,8 @@ def warn_of(omissions: Sequence[Omission]) -> None:
         if own := [omission for omission in omissions if omission.kind == kind]:
             names = list(dict.fromkeys(omission.name or "(model)" for omission in own))
             share, listed = min(sum(one.share for one in own), 1), abridged(names, _NAMES_IN_A_MESSAGE)
-            warnings.warn(
-                f"{words.format(share=share, names=listed)} See report.left_out.",
-                TrtQuantWarning,
-                stacklevel=2,
-            )
+            message = f"{words.format(share=share, names=listed)} See 'Left out' in the report's details."
+            warnings.warn(message, TrtQuantWarning, stacklevel=2)
 
 
 def _float_weights(used: Sequence[_Weight], varying: set[fx.Node], report: Report) -> list[Omission]:
@@ -84,6 +83,20 @@ def _float_weights(used: Sequence[_Weight], varying: set[fx.Node], report: Repor
             found[tensor.data_ptr()] = Omission(name, "float_weight", share, detail)
     largest_first = sorted(found.values(), key=lambda omission: -omission.share)
     return largest_first if sum(omission.share for omission in largest_first) >= _LARGE_SHARE else []
+
+
+def _converted_by_pt2e(program: ExportedProgram) -> tuple[str, ...]:
+    """Return the prefixes of the weights' names in the graphs that ``convert_pt2e`` made.
+
+    It deletes the unused weights, but keeps the float original beside each quantized one, which is a buffer.
+    """
+    buffers = program.graph_signature.inputs_to_buffers
+    quantized = (
+        clean_path(buffers[node.name])
+        for node in program.graph.find_nodes(op="placeholder")
+        if node.name in buffers and node.meta["val"].itemsize == 1 and any(map(is_quantizer, node.users))
+    )
+    return tuple({name[: name.rfind(".") + 1] for name in quantized})
 
 
 def _unused_weights(weights: Sequence[_Weight], used: Sequence[_Weight]) -> Iterator[Omission]:
