@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import gc
+import linecache
 import logging
 import pickle
 import types
@@ -167,6 +168,13 @@ def test_the_users_warnings_meet_their_filters_and_outlive_a_failure():
         with pytest.raises(trt_quant.TrtQuantError, match="out of reach"):
             trt_quant.quantize(mlp(32, 32), "int8", [X], metric=metric, min_score=0.5, target="sm89")
     assert {str(warning.message) for warning in caught} == {"shown"}
+
+
+def test_our_warnings_point_at_the_users_line():
+    with pytest.warns(trt_quant.TrtQuantWarning, match="has no effect") as caught:
+        trt_quant.compile(mlp(32, 32), [X], target="sm120", use_fast_partitioner=False)
+    lines = [linecache.getline(warning.filename, warning.lineno) for warning in caught]
+    assert ["use_fast_partitioner=False" in line for line in lines] == [True]
 
 
 def test_another_threads_filters_still_apply():

@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -25,8 +26,8 @@ _LIBRARIES = (
 _STDERR = 2
 _NATIVE_MARK = b"[Torch-TensorRT"
 
-# For each quiet thread, a list for each open block, of the arguments for ``warnings.warn_explicit``.
-_held: dict[int, list[list[tuple[Any, ...]]]] = {}
+# For each quiet thread, a list of our warnings for each open block.
+_held: dict[int, list[list[TrtQuantWarning]]] = {}
 _hooks = contextlib.ExitStack()
 _lock = threading.Lock()
 
@@ -70,12 +71,12 @@ _FILTERS: Any = (("always", _OwnWarning), ("ignore", _LibraryWarning))
 def quiet() -> Iterator[list[str]]:
     """Silence the libraries in this thread, unless their logger or ours is set to DEBUG.
 
-    Our own warnings are held back, and each is issued once when the block ends without an error. The list
-    that this yields then has their messages.
+    Our own warnings are held back, and each is issued once, at the user's line, when the block ends without
+    an error. The list that this yields then has their messages.
     """
     thread = threading.get_ident()
     messages: list[str] = []
-    own: list[tuple[Any, ...]] = []
+    own: list[TrtQuantWarning] = []
     with _lock:
         if not _held:
             _install_hooks()
@@ -92,9 +93,16 @@ def quiet() -> Iterator[list[str]]:
             if not _held:
                 _hooks.close()
     for warning in own:
-        if str(warning[0]) not in messages:
-            messages.append(str(warning[0]))
-            warnings.warn_explicit(*warning)
+        if str(warning) not in messages:
+            messages.append(str(warning))
+            warnings.warn_explicit(warning, type(warning), *_users_line())
+
+
+def _users_line() -> tuple[str, int]:
+    """Return where the user called us. From Python 3.12, ``skip_file_prefixes`` would do this."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+    return next((line for line in lines if not line[0].startswith(ours)), lines[-1])
 
 
 def _install_hooks() -> None:
@@ -105,7 +113,7 @@ def _install_hooks() -> None:
     ) -> None:
         blocks = _held.get(threading.get_ident())
         if blocks and issubclass(category, TrtQuantWarning):
-            blocks[-1].append((message, category, filename, lineno))
+            blocks[-1].append(message)
         else:
             show(message, category, filename, lineno, file, line)
 
