@@ -22,16 +22,29 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def file(source, tmp_path_factory):
+def compiling(source, tmp_path_factory):
     file = tmp_path_factory.mktemp("engine") / "m.trtq"
     result = run("compile", source, "--quantize", "int4", "--simulator", "-o", file, *HERE)
     assert (result.code, result.err) == (0, "")
-    return file
+    return file, result.out
+
+
+@pytest.fixture(scope="module")
+def file(compiling):
+    return compiling[0]
 
 
 @pytest.fixture(scope="module")
 def model(source, file):
     return quantize_as(artifact_of(trt_quant.load(file)), trt_quant.from_pretrained(source))
+
+
+def test_the_summary_gives_the_cache_in_one_line(compiling, model):
+    config, lines = model.config, compiling[1].splitlines()
+    tokens = config.max_position_embeddings
+    size = 2 * 8 * config.num_key_value_heads * tokens * config.head_dim * model.dtype.itemsize
+    assert f"KV cache: {size / 1000:.1f} kB for 8 sequences of {tokens} tokens" in lines
+    assert not any("cache_keys" in line for line in lines)
 
 
 def test_it_prints_the_prompt_and_its_continuation(file, model):

@@ -96,7 +96,8 @@ def _describe_inputs(manifest: Manifest) -> Iterator[str]:
 
 
 def _most_bytes(entry: TensorEntry) -> int:
-    return math.prod(entry.max_shape) * (2 if entry.dtype in ("float16", "bfloat16") else 4)
+    bits = int(re.findall(r"\d+", entry.dtype)[0])
+    return math.prod(entry.max_shape) * bits // 8
 
 
 def _as_data(manifest: Manifest) -> dict[str, Any]:
