@@ -177,6 +177,16 @@ def test_our_warnings_point_at_the_users_line():
     assert ["use_fast_partitioner=False" in line for line in lines] == [True]
 
 
+def test_the_users_logging_works_through_a_librarys_helpers(caplog):
+    import transformers.utils.logging  # noqa: F401  (gives every logger `warning_once`)
+
+    logger = logging.getLogger("my_app")
+    with quiet():
+        logger.warning_once("once")
+        logger.handle(logging.makeLogRecord({"name": "my_app", "msg": "forwarded", "levelno": logging.ERROR}))
+    assert [record.message for record in caplog.records] == ["once", "forwarded"]
+
+
 def test_another_threads_filters_still_apply():
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(1) as pool, quiet():
         deprecated_call()

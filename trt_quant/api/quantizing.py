@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,12 +12,13 @@ from trt_quant.checkpoints.sources import is_causal_model
 from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
 from trt_quant.common.files import FilePath, check_writable
+from trt_quant.common.quiet import warn
 from trt_quant.data.batches import Batch, each_batch, without_labels
 from trt_quant.data.calibration import batches_for, stand_in_batches
 from trt_quant.data.running import float_type_of
 from trt_quant.data.text import BatchLimits
 from trt_quant.detection.borrowing import borrowed, unwrap
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.quantization.autoquant import apply_choice_file, quantize_smallest
 from trt_quant.quantization.calibration import random_tokens
 from trt_quant.quantization.pipeline import quantize_model
@@ -164,7 +164,7 @@ def _first_batches(model: nn.Module, batches: Iterable[Any], most_tokens: int) -
     for batch in each_batch(batches, "data"):
         if len(read) == _MOST_BATCHES or tokens >= most_tokens:
             used = f"{tokens} tokens" if tokens >= most_tokens else f"{len(read)} batches"
-            warnings.warn(f"only the first {used} of the data are used.", TrtQuantWarning, stacklevel=2)
+            warn(f"only the first {used} of the data are used.")
             break
         read.append(without_labels(batch, model).for_type(float_type_of(model)))
         ids = batch.kwargs.get("input_ids")

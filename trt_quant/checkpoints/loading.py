@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,9 @@ from trt_quant.checkpoints.state_file import read_state
 from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
 from trt_quant.common.installed import require_packages
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.formats.smoothing import attach_smoothing_scales
 from trt_quant.formats.state import QuantizationState
 
@@ -57,7 +57,7 @@ def from_pretrained(
         model, notes = load(config, dtype)
         _attach_smoothing_scales(model, config.file.parent)
     for note in notes:
-        warnings.warn(f"{os.fspath(folder_or_hub_id)}: {note}", TrtQuantWarning, stacklevel=2)
+        warn(f"{os.fspath(folder_or_hub_id)}: {note}")
     return with_saving(model.eval()) if QuantizationState.of(model).weights else model.eval()
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
@@ -15,8 +14,9 @@ from torch import Tensor
 from trt_quant.checkpoints.config import Settings, parse_object
 from trt_quant.checkpoints.folder import ADAPTER_CONFIG, download, is_hub_name
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 
 _FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 _KEY = re.compile(r"(?P<layer>.+?)(?:[._]lora[._](?P<half>A|B|down|up)(?:\.\w+)?\.weight|\.alpha)")
@@ -59,11 +59,9 @@ def read_adapter(
         adapter = {path: _read_layer(shards, keys, path, config, scale) for path, keys in parts.items()}
     first = next(iter(parts.values()))
     if first["down"].startswith("base_model.") and "alpha" not in first and not config:
-        message = f"{file}: PEFT keeps the scale in {ADAPTER_CONFIG}, which is not beside it. 1 is assumed."
-        warnings.warn(message, TrtQuantWarning, stacklevel=3)
+        warn(f"{file}: PEFT keeps the scale in {ADAPTER_CONFIG}, which is not beside it. 1 is assumed.")
     if skipped:
-        message = f"{file}: {abridged(skipped)} adapt a text encoder, which is no part of this engine."
-        warnings.warn(message, TrtQuantWarning, stacklevel=3)
+        warn(f"{file}: {abridged(skipped)} adapt a text encoder, which is no part of this engine.")
     return adapter
 
 

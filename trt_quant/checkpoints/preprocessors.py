@@ -6,13 +6,13 @@ import contextlib
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import encoding_of, first_line
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm", "*.tiktoken")
 _TEXT_FILES = ("[!.]*.json", "merges.txt", "vocab.txt", "*.jinja", "additional_chat_templates/*.jinja")
@@ -36,7 +36,7 @@ def find_tokenizer(model: Any) -> Any:
         tokenizer("a")  # Some bad settings show only when it is used.
     except Exception as error:  # Each tokenizer's library has its own errors.
         cause = f"{folder}: its tokenizer can't be loaded ({first_line(error)})"
-        warnings.warn(f"{cause}. The model will take token ids only.", TrtQuantWarning, stacklevel=2)
+        warn(f"{cause}. The model will take token ids only.")
         return None
     return tokenizer
 

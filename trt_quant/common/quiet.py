@@ -1,12 +1,13 @@
-"""Hides the warnings and log lines of the libraries that we call, in the calling thread only.
+"""Issues our warnings, and hides those of the libraries that we call, and their logs, in the calling thread.
 
 The user's own are never hidden. Python's switches for both are process-wide, so while any thread is quiet, a
-log filter and a warning hook ask which thread and which library emitted it.
+log filter and a warning filter ask which thread and which library emitted it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
@@ -23,11 +24,14 @@ _LIBRARIES = (
     *("torch", "torchao", "torchvision", "torch_tensorrt", "tensorrt", "tensorrt_rtx", "modelopt", "triton"),
     *("transformers", "diffusers", "peft", "timm", "accelerate", "huggingface_hub", "numpy", "sympy", "PIL"),
 )
+# Libraries offer these for any logger, so the source file of such a record does not say whose it is.
+_LOGGING_HELPERS = ("warning_once", "info_once", "warning_advice")
+_OUR_FRAMES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _STDERR = 2
 _NATIVE_MARK = b"[Torch-TensorRT"
 
 # For each quiet thread, a list of our warnings for each open block.
-_held: dict[int, list[list[TrtQuantWarning]]] = {}
+_held: dict[int, list[list[str]]] = {}
 _hooks = contextlib.ExitStack()
 _lock = threading.Lock()
 
@@ -42,12 +46,21 @@ def _library_of(filename: str) -> str | None:
     return next((name for name, folder in folders if filename.startswith(folder + os.sep)), None)
 
 
+def warn(message: str) -> None:
+    """Issue a `TrtQuantWarning` at the user's line, or hold it back until the open `quiet` block ends."""
+    if blocks := _held.get(threading.get_ident()):
+        blocks[-1].append(message)
+        return
+    # From Python 3.12, ``skip_file_prefixes`` does this.
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    skipped = itertools.takewhile(lambda file: file.startswith(_OUR_FRAMES) or _library_of(file), files)
+    warnings.warn(message, TrtQuantWarning, stacklevel=len(list(skipped)) + 1)
+
+
 class _MatchesInQuietThreads(type):
     def __subclasscheck__(cls, category: type) -> bool:
         if threading.get_ident() not in _held:
             return False
-        if issubclass(category, TrtQuantWarning) or cls is _OwnWarning:
-            return issubclass(category, TrtQuantWarning) and cls is _OwnWarning
         # By the code that warns: a library often attributes its warning to the user's line.
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         is_hidden = (
@@ -56,33 +69,24 @@ class _MatchesInQuietThreads(type):
         return is_hidden and not _debugging(package)
 
 
-class _OwnWarning(Warning, metaclass=_MatchesInQuietThreads):
-    """As a filter's category, this matches our warnings in a quiet thread."""
-
-
 class _LibraryWarning(Warning, metaclass=_MatchesInQuietThreads):
     """As a filter's category, this matches the libraries' warnings in a quiet thread."""
-
-
-_FILTERS: Any = (("always", _OwnWarning), ("ignore", _LibraryWarning))
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[list[str]]:
     """Silence the libraries in this thread, unless their logger or ours is set to DEBUG.
 
-    Our own warnings are held back, and each is issued once, at the user's line, when the block ends without
-    an error. The list that this yields then has their messages.
+    Our own warnings are held back in the list that this yields. Each is issued once, if the block ends
+    without an error, so an attempt that is abandoned warns of nothing.
     """
     thread = threading.get_ident()
     messages: list[str] = []
-    own: list[TrtQuantWarning] = []
     with _lock:
         if not _held:
             _install_hooks()
-        _held.setdefault(thread, []).append(own)
-        for action, category in _FILTERS:
-            warnings.simplefilter(action, category)
+        _held.setdefault(thread, []).append(messages)
+        warnings.simplefilter("ignore", _LibraryWarning)
     try:
         yield messages
     finally:
@@ -92,30 +96,13 @@ def quiet() -> Iterator[list[str]]:
                 del _held[thread]
             if not _held:
                 _hooks.close()
-    for warning in own:
-        if str(warning) not in messages:
-            messages.append(str(warning))
-            warnings.warn_explicit(warning, type(warning), *_users_line())
-
-
-def _users_line() -> tuple[str, int]:
-    """Return where the user called us. From Python 3.12, ``skip_file_prefixes`` would do this."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
-    return next((line for line in lines if not line[0].startswith(ours)), lines[-1])
+    messages[:] = dict.fromkeys(messages)
+    for message in messages:
+        warn(message)
 
 
 def _install_hooks() -> None:
-    show, make_record = warnings.showwarning, logging.getLogRecordFactory()
-
-    def show_or_hold(
-        message: Any, category: type, filename: str, lineno: int, file: Any = None, line: Any = None
-    ) -> None:
-        blocks = _held.get(threading.get_ident())
-        if blocks and issubclass(category, TrtQuantWarning):
-            blocks[-1].append(message)
-        else:
-            show(message, category, filename, lineno, file, line)
+    make_record = logging.getLogRecordFactory()
 
     def make_filtered_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         # A filter sees only its own logger's records, and a library makes its loggers while we import it.
@@ -126,23 +113,21 @@ def _install_hooks() -> None:
         return record
 
     def uninstall() -> None:
-        # Another thread may have put in a hook of its own meanwhile.
-        if warnings.showwarning is show_or_hold:
-            warnings.showwarning = show
+        # Another thread may have put in a factory of its own meanwhile.
         if logging.getLogRecordFactory() is make_filtered_record:
             logging.setLogRecordFactory(make_record)
         filters: Any = warnings.filters
-        filters[:] = [one for one in filters if one[2] not in (_OwnWarning, _LibraryWarning)]
+        filters[:] = [one for one in filters if one[2] is not _LibraryWarning]
 
-    warnings.showwarning = show_or_hold
     logging.setLogRecordFactory(make_filtered_record)
     _hooks.callback(uninstall)
 
 
 def _is_shown(record: logging.LogRecord) -> bool:
-    if threading.get_ident() not in _held or record.levelno > logging.ERROR:
+    if threading.get_ident() not in _held or (library := _library_of(record.pathname)) is None:
         return True
-    return (library := _library_of(record.pathname)) is None or _debugging(library)
+    is_users = record.funcName in _LOGGING_HELPERS and record.name.partition(".")[0] not in _LIBRARIES
+    return is_users or record.levelno > logging.ERROR or _debugging(library)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,12 +14,12 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.gpu import offloaded, tensors_of
 from trt_quant.common.progress import Progress
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.compiler.converting import convert_stage
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.partition import Stage
-from trt_quant.errors import TrtQuantWarning
 from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.ir.graph import Graph, fake_of, module_name
 from trt_quant.runtime.engine import RUNTIME_SETTINGS, Engine
@@ -76,15 +75,14 @@ def build_block(
     block = _block(graph.fx, names, steps, constants)
     _stop_sharing(block, exported)
     if any(spec.dtype == torch.uint8 for engine in block.engines for spec in engine.inputs):
-        message = (
+        warn(
             "The plan takes uint8, so only Triton can run it. To call it, leave require_full_compilation off."
         )
-        warnings.warn(message, TrtQuantWarning, stacklevel=2)
     if undocumented:
         message = (
             f"Some layers have no form that is documented for {toolchain.name}, so it may run them in float."
         )
-        warnings.warn(f"{message} {undocumented}", TrtQuantWarning, stacklevel=2)
+        warn(f"{message} {undocumented}")
     return block, kernels
 
 

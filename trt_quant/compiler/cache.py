@@ -15,7 +15,6 @@ import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,11 +28,11 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common import installed
 from trt_quant.common.progress import Progress
-from trt_quant.common.quiet import quiet
+from trt_quant.common.quiet import quiet, warn
 from trt_quant.common.tensors import as_bytes
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.options import CacheSettings, Options
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.runtime.artifact import MAIN, Artifact
 from trt_quant.saving.reading import read_artifact
 from trt_quant.saving.writing import save
@@ -107,7 +106,7 @@ def _read(path: Path) -> Artifact | None:
     with contextlib.suppress(OSError):
         os.utime(path)
     for message in messages:
-        warnings.warn(message, TrtQuantWarning, stacklevel=2)
+        warn(message)
     return compiled
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,10 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from trt_quant.common.gpu import device_of
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import class_name, did_you_mean
 from trt_quant.detection.borrowing import unwrap
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.targets.toolchain import TargetSpec, Toolchain
 from trt_quant.upstream.settings import for_architectures, make_settings
 from trt_quant.upstream.toolchain import choose_toolchain
@@ -145,8 +145,7 @@ class Options:
         known = {*modules, *(class_name(kind) for one in modules.values() for kind in type(one).__mro__)}
         for name in (name for name in self.torch_modules if name not in known):
             hint = did_you_mean(name, known) or "Give a module's path, or its full class name."
-            message = f"torch_executed_modules has {name!r}, which is no module of the model. {hint}"
-            warnings.warn(message, TrtQuantWarning, stacklevel=2)
+            warn(f"torch_executed_modules has {name!r}, which is no module of the model. {hint}")
 
 
 def _take_lora(settings: dict[str, Any]) -> tuple[int | None, tuple[str, ...]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from trt_quant.common.progress import Progress
+from trt_quant.common.quiet import warn
 from trt_quant.compiler.batch_independence import where_rows_mix
 from trt_quant.compiler.blame import find_culprit
 from trt_quant.compiler.building import StageFailure, build_block
@@ -30,7 +30,7 @@ from trt_quant.compiler.passes.order import lower, lower_in_fp16
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.detection.source import Source
-from trt_quant.errors import EngineBuildError, TrtQuantError, TrtQuantWarning
+from trt_quant.errors import EngineBuildError, TrtQuantError
 from trt_quant.ir.dump import format_graph
 from trt_quant.ir.graph import Graph, clean_path, module_name, module_path
 from trt_quant.report.kernels import Cost
@@ -150,8 +150,7 @@ def _build_in_any_form(exported: Exported, options: Options, progress: Progress)
             failures.append((graph, error))
             continue
         if form is not None:
-            message = f"{toolchain.name} failed on the fastest form of the model, so it is built with {form}."
-            warnings.warn(message, TrtQuantWarning, stacklevel=2)
+            warn(f"{toolchain.name} failed on the fastest form of the model, so it is built with {form}.")
         return built
     graph, failure = failures[0]
     with progress.stage("find the fault"):
@@ -193,9 +192,7 @@ def _fp16_cost(exported: Exported, options: Options, toolchain: Toolchain, progr
             graph = lower_in_fp16(exported, options, toolchain)
         return _build(graph, exported, toolchain, options, own).launches.cost
     except (StageFailure, TrtQuantError) as error:
-        warnings.warn(
-            f"the FP16 engine to compare with could not be built: {error}", TrtQuantWarning, stacklevel=2
-        )
+        warn(f"the FP16 engine to compare with could not be built: {error}")
         return None
     finally:
         progress.seconds["compare"] = sum(own.seconds.values())

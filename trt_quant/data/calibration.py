@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.checkpoints.preprocessors import find_tokenizer
+from trt_quant.common.quiet import warn
 from trt_quant.data import media
 from trt_quant.data.example_inputs import (
     HOW_TO_WRITE,
@@ -24,7 +24,7 @@ from trt_quant.data.example_inputs import (
 from trt_quant.data.files import Folder, TensorFile, open_data, read_texts, text_of
 from trt_quant.data.running import FloatProducts, blaming
 from trt_quant.data.text import BatchLimits, text_batches
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.signature.shapes import Shapes
 
 _KINDS = {"input_ids": "text", "pixel_values": "images", "input_features": "audio", "input_values": "audio"}
@@ -80,11 +80,9 @@ def stand_in_batches(model: Any, tokenizer: Any, shapes: Shapes) -> Iterable[Any
         raise TrtQuantError("'auto' needs data to measure on", remedy="Pass a list of batches.")
     if model.main_input_name == "input_ids" and (tokenizer := tokenizer or find_tokenizer(model)) is not None:
         return batches_for(model, _SENTENCES, tokenizer, BatchLimits())
-    warnings.warn(
+    warn(
         "the formats are chosen on random inputs, so the budget may not hold on real ones. Give real inputs "
-        "as data (--calibration).",
-        TrtQuantWarning,
-        stacklevel=2,
+        "as data (--calibration)."
     )
     generator, vocabulary = torch.Generator().manual_seed(0), getattr(model.config, "vocab_size", 2)
     specs = inputs_for(model, shapes).kwargs
@@ -153,10 +151,7 @@ def _within_limits(batches: Iterable[dict[str, Tensor]], limits: BatchLimits) ->
     is_empty = True
     for batch in batches:
         if (rows := max((len(one) for one in batch.values() if one.dim()), default=1)) < limits.rows.min:
-            message = (
-                f"{rows} samples are left out, since the engine takes at least {limits.rows.min} at once."
-            )
-            warnings.warn(message, TrtQuantWarning, stacklevel=2)
+            warn(f"{rows} samples are left out, since the engine takes at least {limits.rows.min} at once.")
             continue
         is_empty = False
         yield {

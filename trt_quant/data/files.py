@@ -6,15 +6,15 @@ import codecs
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trt_quant.common.files import FilePath, as_path
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import encoding_of
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -55,9 +55,7 @@ def read_texts(file: Path) -> tuple[str, ...]:
     except TrtQuantError as error:
         raise TrtQuantError(error.cause, where=str(file), remedy=error.remedy or _REMEDY) from None
     if not is_whole:
-        warnings.warn(
-            f"{file}: only its first {_LARGEST_TEXT >> 20} MiB are read.", TrtQuantWarning, stacklevel=2
-        )
+        warn(f"{file}: only its first {_LARGEST_TEXT >> 20} MiB are read.")
     return texts
 
 

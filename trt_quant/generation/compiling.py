@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trt_quant.checkpoints.preprocessors import find_tokenizer, load_processor
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import first_line
 from trt_quant.compiler.diagnostics.omissions import warn_of
 from trt_quant.compiler.diagnostics.reporting import join_reports
@@ -22,7 +22,7 @@ from trt_quant.compiler.options import Options
 from trt_quant.compiler.pipeline import run_pipeline
 from trt_quant.data.example_inputs import check_length, default_length
 from trt_quant.detection import sources_of
-from trt_quant.errors import EngineBuildError, ExportError, TrtQuantError, TrtQuantWarning
+from trt_quant.errors import EngineBuildError, ExportError, TrtQuantError
 from trt_quant.generation.inspection import CacheLayout, inspect_model, mel_shape, vocabulary_of
 from trt_quant.generation.kv_cache import Past
 from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
@@ -93,8 +93,7 @@ class LanguageModelCompiler:
                     raise
                 reason = first_line(error)
         artifact = self._with_growing_cache(model, layout, arguments)
-        message = f"{type(model).__name__} gets a growing cache, which is slower. With a fixed one: {reason}"
-        warnings.warn(message, TrtQuantWarning, stacklevel=5)
+        warn(f"{type(model).__name__} gets a growing cache, which is slower. With a fixed one: {reason}")
         return artifact
 
     def _with_growing_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:

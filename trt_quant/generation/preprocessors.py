@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,9 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from trt_quant.common.files import as_path
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import first_line
 from trt_quant.data.media import read_audio, read_image
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.runtime.artifact import Artifact
 
 TOKENIZER = "tokenizer.json"
@@ -42,7 +42,7 @@ def pack_tokenizer(tokenizer: Any) -> dict[str, bytes]:
         if _rebuild(packed)(_TRIAL).input_ids == tokenizer(_TRIAL).input_ids:
             return packed
     cause = f"a {type(tokenizer).__name__} needs Python code of its own, so it can't be saved"
-    warnings.warn(f"{cause}. The model will take token ids only.", TrtQuantWarning, stacklevel=2)
+    warn(f"{cause}. The model will take token ids only.")
     return {}
 
 

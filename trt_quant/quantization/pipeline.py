@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -14,9 +13,11 @@ from torch import nn
 
 from trt_quant.common.context import isolated
 from trt_quant.common.progress import Progress, track
+from trt_quant.common.quiet import warn
+from trt_quant.common.text import abridged
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import unwrap
-from trt_quant.errors import MissingFormatError, TrtQuantError, TrtQuantWarning
+from trt_quant.errors import MissingFormatError, TrtQuantError
 from trt_quant.formats.state import QuantizationState
 from trt_quant.ir.graph import clean_path
 from trt_quant.quality.noise import Baseline, decibels
@@ -187,7 +188,7 @@ class _Job:
         noise = baseline.noise(self._trial(choice))
         if decibels(noise) < _RUINED_DB:
             figure = f"{decibels(noise):.1f} dB above its noise" if math.isfinite(noise) else "not finite"
-            _warn(f"in {self.recipe.format} the model's output is {figure}. Use a wider recipe, or 'auto'.")
+            warn(f"in {self.recipe.format} the model's output is {figure}. Use a wider recipe, or 'auto'.")
         limit = max(_NOISE_GROWTH * noise, _NEGLIGIBLE_NOISE)
         self._choose_type(lambda dtype: baseline.noise(self._trial(choice, dtype=dtype)) < limit)
 
@@ -227,7 +228,7 @@ class _Job:
         )
         is_all_float = all(scheme == FLOAT for scheme in firsts.values())
         if is_all_float and name == AUTO:
-            _warn(f"no layer should be faster quantized with {where}, so all stay float.")
+            warn(f"no layer should be faster quantized with {where}, so all stay float.")
         elif is_all_float:
             remedy = "Use w8a8-fp8 from sm89 on, or compile" if missing else "Compile"
             raise TrtQuantError(
@@ -236,16 +237,12 @@ class _Job:
                 remedy=f"{remedy} the model in FP16.",
             )
         if missing:
-            _warn(f"{where} has no INT8 convolution, so those stay float. From sm89 on, w8a8-fp8 has one.")
+            warn(f"{where} has no INT8 convolution, so those stay float. From sm89 on, w8a8-fp8 has one.")
         unseen = [g.weights[0] for g in firsts if not g.usage.tensors]
         unseen = [weight for weight in unseen if not (weight.is_table or weight.is_stack)]
         if unseen and name in WITH_ACTIVATIONS:
-            more = f" and {len(unseen) - 1} more" if unseen[1:] else ""
-            _warn(f"the data never calls {unseen[0].name}{more} as a layer, so their inputs stay float.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TrtQuantWarning, stacklevel=2)
+            names = abridged([weight.name for weight in unseen])
+            warn(f"the data never calls {names} as a layer, so their inputs stay float.")
 
 
 def _toolchain(recipe: Recipe, target: TargetSpec) -> Toolchain | None:

@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import json
 import os
-import warnings
 import zipfile
 from typing import Any
 
@@ -15,8 +14,9 @@ from torch import Tensor
 
 from trt_quant.common import installed
 from trt_quant.common.files import FilePath, replacing
+from trt_quant.common.quiet import warn
 from trt_quant.common.tensors import as_bytes
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.runtime.artifact import MAIN, Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Block, TorchCall
@@ -41,11 +41,10 @@ def save(artifact: Artifact, path: FilePath, simulator: bool, *, durable: bool =
         is_lost = simulator and not artifact.quantization.is_intact
         attachments |= artifact.quantization.attachments(with_tensors=simulator and not is_lost)
         if is_lost:
-            message = (
+            warn(
                 "the model's packed weights or scales were overwritten after it was compiled. The engine is "
                 "saved whole, but verify will need the quantized model, and not the float one."
             )
-            warnings.warn(message, TrtQuantWarning, stacklevel=3)
     if artifact.language_model is not None:
         attachments = {LANGUAGE_MODEL: json.dumps(vars(artifact.language_model)).encode(), **attachments}
     with replacing(path, durable=durable) as stream, zipfile.ZipFile(stream, "w") as zipped:

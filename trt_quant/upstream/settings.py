@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import did_you_mean
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.upstream import IS_RTX, torch_tensorrt
 
 # isort: split
@@ -125,7 +125,7 @@ def make_settings(given: Mapping[str, Any], also_known: Sequence[str] = ()) -> A
     ignored = {name: why for name in given if (why := _why_ignored(name, given))}
     for name, why in ignored.items():
         if not _asks_for_nothing(name, given[name]):
-            warnings.warn(f"the setting {name!r} has no effect. {why}", TrtQuantWarning, stacklevel=2)
+            warn(f"the setting {name!r} has no effect. {why}")
     given = {name: value for name, value in given.items() if name not in ignored or name in ALWAYS_SO}
     operators = {name for one in given.get("torch_executed_ops") or () for name in _overloads(one)}
     changed = {"device": _gpu(given.get("device")), "torch_executed_ops": operators}
@@ -209,11 +209,10 @@ def _overloads(operator: Any) -> list[Any]:
         for name in operator.split(".")[2:]:
             found = getattr(found, name, None)
         if found is None and operator.startswith("torch.ops.aten."):
-            message = (
+            warn(
                 f"torch_executed_ops has {operator!r:.80}, which is no operator. "
                 "Name it as in 'torch.ops.aten.relu.default'."
             )
-            warnings.warn(message, TrtQuantWarning, stacklevel=2)
         operator = operator if found is None else found
     elif isinstance(operator, str) and operator.startswith("aten."):
         return _overloads(f"torch.ops.{operator}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import first_line
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.report.verification import LayerCheck, LayerError, Verification
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.signature.probe import Probe
@@ -80,11 +80,9 @@ def compare(
     others = [place for place in verdicts if place.kind not in LAYER_KINDS]
     names = _unique_names(layers) | _unique_names(others)
     if trial.missing:
-        warnings.warn(
+        warn(
             f"the model did not run {len(trial.missing)} of the engine's layers, such as "
-            f"{names[trial.missing[0]] or '(model)'}. Is it the model that was compiled?",
-            TrtQuantWarning,
-            stacklevel=3,
+            f"{names[trial.missing[0]] or '(model)'}. Is it the model that was compiled?"
         )
     ranking = [LayerError(names[probe], probe.kind, figure) for probe, figure in losses.items()]
     return Verification(

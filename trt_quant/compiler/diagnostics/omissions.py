@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged, format_bytes
 from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.detection import is_quantizer
-from trt_quant.errors import TrtQuantWarning
 from trt_quant.ir.dataflow import downstream_of
 from trt_quant.ir.graph import clean_path
 from trt_quant.ir.operators import operator_of
@@ -66,8 +65,7 @@ def warn_of(omissions: Sequence[Omission]) -> None:
         if own := [omission for omission in omissions if omission.kind == kind]:
             names = list(dict.fromkeys(omission.name or "(model)" for omission in own))
             share, listed = min(sum(one.share for one in own), 1), abridged(names, _NAMES_IN_A_MESSAGE)
-            message = f"{words.format(share=share, names=listed)} See 'Left out' in the report's details."
-            warnings.warn(message, TrtQuantWarning, stacklevel=2)
+            warn(f"{words.format(share=share, names=listed)} See 'Left out' in the report's details.")
 
 
 def _float_weights(used: Sequence[_Weight], varying: set[fx.Node], report: Report) -> list[Omission]:

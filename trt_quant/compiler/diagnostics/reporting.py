@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.launches import Launch
 from trt_quant.compiler.partition import Partition
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.graph import Graph, fake_of, module_path
 from trt_quant.ir.marks import Decision, Precision
@@ -100,7 +100,7 @@ def check(
             f"{fp16_ms:.3g} ms, on the {cost.gpu}. {_first_change(context, advice)}"
         )
     if sentences:
-        warnings.warn(" ".join(sentences), TrtQuantWarning, stacklevel=2)
+        warn(" ".join(sentences))
 
 
 def _first_change(context: DiagnosticContext, advice: Sequence[Advice]) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.compiler.export.examples import Examples, positional_names, tie_masks
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
@@ -24,7 +24,7 @@ from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.detection.source import Source
-from trt_quant.errors import ExportError, TrtQuantError, TrtQuantWarning
+from trt_quant.errors import ExportError, TrtQuantError
 from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import fake_of
@@ -124,11 +124,7 @@ def _export_module(
     lora: LoraBranches | None,
 ) -> ExportedProgram:
     if unwrap(model).training and not isinstance(unwrap(model), fx.GraphModule):
-        warnings.warn(
-            "the model is in training mode, and is compiled as in eval mode. Call model.eval() first.",
-            TrtQuantWarning,
-            stacklevel=2,
-        )
+        warn("the model is in training mode, and is compiled as in eval mode. Call model.eval() first.")
     _refuse_hooks_on_a_graph(unwrap(model))
     with borrowed(model) as module, contextlib.ExitStack() as contexts, torch.no_grad():
         for source in sources:
@@ -176,11 +172,9 @@ def _warn_of_nan_weights(model: nn.Module) -> None:
     """Warn of FP8 weights that hold NaN. torchao stores it for a row of zeros, whose scale is zero."""
     packed = {path: m for path, m in model.named_modules() if isinstance(m, PackedWeight)}
     if broken := [path.removesuffix(PACKED_SUFFIX) for path, weight in packed.items() if weight.holds_nan()]:
-        warnings.warn(
+        warn(
             f"{abridged(broken)}: its FP8 codes hold NaN, so the model and the engine both return NaN where "
-            "they are used. torchao does this to a row of zeros: quantize that layer per tensor, or to INT8.",
-            TrtQuantWarning,
-            stacklevel=2,
+            "they are used. torchao does this to a row of zeros: quantize that layer per tensor, or to INT8."
         )
 
 

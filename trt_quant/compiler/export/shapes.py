@@ -6,7 +6,6 @@ import contextlib
 import copy
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +15,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from trt_quant.common.quiet import warn
 from trt_quant.compiler.export.examples import Examples
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.signature.shapes import Range
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream.torch_patches import is_about_layout
@@ -71,11 +71,9 @@ class SymbolRanges:
                     continue
                 if upper is None:
                     upper = _OPEN_RANGE_FACTOR * optimum
-                    warnings.warn(
+                    warn(
                         f"input {name!r}: dimension {axis} has no upper bound, so the engine takes up to "
-                        f"{expression.subs(symbol, upper)}. Give one with Dim(max=...) or trt_quant.Input.",
-                        TrtQuantWarning,
-                        stacklevel=2,
+                        f"{expression.subs(symbol, upper)}. Give one with Dim(max=...) or trt_quant.Input."
                     )
                 self._bounds[symbol], self._optimum[symbol] = ValueRanges(lower, upper), optimum
         self._check_assumptions(names, fakes)
@@ -104,12 +102,10 @@ class SymbolRanges:
             if (step := assumptions.step()) is not None:
                 self._steps[symbol] = step * symbol
                 continue
-            warnings.warn(
+            warn(
                 f"input {name!r}: export assumed {broken[0]}, which is false where dimension {axis} "
                 f"({symbol}) is {broken[1]}. If the model's code branches on that, the engine takes the "
-                "example's branch. Run verify() at that size, or narrow the range.",
-                TrtQuantWarning,
-                stacklevel=2,
+                "example's branch. Run verify() at that size, or narrow the range."
             )
 
     def tuned_for_most(self, size: torch.SymInt) -> SymbolRanges:

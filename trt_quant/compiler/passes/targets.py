@@ -7,12 +7,12 @@ and the plan then fails to run.
 from __future__ import annotations
 
 import dataclasses
-import warnings
 
 import torch
 from torch import fx
 
-from trt_quant.errors import MissingFormatError, TrtQuantWarning
+from trt_quant.common.quiet import warn
+from trt_quant.errors import MissingFormatError
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments
 from trt_quant.ir.marks import marks
 from trt_quant.ir.operators import LOWERED_MATMULS, aten
@@ -83,11 +83,9 @@ def check_linear_layers(graph: Graph, toolchain: Toolchain) -> None:
                 remedy="Use an FP16 model whose activations have no zero point, or target sm80 or later.",
             )
     if node := next((node for node, decision in layers if decision.mode == "weight_only"), None):
-        warnings.warn(
+        warn(
             f"{module_name(node)}: NVIDIA documents TensorRT-RTX's weight-only matmuls from sm86 on. "
-            "On sm75, check the plan with verify() before you rely on it.",
-            TrtQuantWarning,
-            stacklevel=2,
+            "On sm75, check the plan with verify() before you rely on it."
         )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,8 @@ from torchao.quantization.pt2e.quantizer import (
 )
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.common.quiet import warn
+from trt_quant.errors import TrtQuantError
 from trt_quant.formats.element import ELEMENTS
 from trt_quant.ir.graph import module_name
 from trt_quant.ir.operators import CONVOLUTIONS, operator_of
@@ -68,11 +68,9 @@ class TensorRTQuantizer(Quantizer):
         self._config.check_rules_apply(model.graph)
         placement, training = Placement(model.graph, self._config), is_preparing_qat()
         if not placement.edges:
-            warnings.warn(
+            warn(
                 "TensorRTQuantizer found no layer to quantize. It leaves grouped convolutions and layers "
-                'narrower than 16 in float, unless `modules` gives them a format: {"name": "int8"}.',
-                TrtQuantWarning,
-                stacklevel=2,
+                'narrower than 16 in float, unless `modules` gives them a format: {"name": "int8"}.'
             )
         # An earlier quantizer in a composition keeps its nodes.
         taken = {node for _, node in placement.edges if Q_ANNOTATION_KEY in node.meta}

@@ -6,15 +6,15 @@ import dataclasses
 import fnmatch
 import numbers
 import sys
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import class_name, did_you_mean
-from trt_quant.errors import TrtQuantError, TrtQuantWarning
+from trt_quant.errors import TrtQuantError
 from trt_quant.ir.graph import clean_path, module_path
 
 FLOAT = "float"
@@ -72,10 +72,9 @@ class Config:
         # One list of types may serve several models.
         for key in self._by_type:
             if not any(_is_type(cls, key) for _, cls in modules):
-                message = (
+                warn(
                     f"module_types: the graph has no {getattr(key, '__name__', key)}, so its rule is unused."
                 )
-                warnings.warn(message, TrtQuantWarning, stacklevel=2)
 
 
 def check_keys(given: Collection[Any], known: Collection[str], where: str | None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_arg
 
 from trt_quant.common.gpu import CPU
+from trt_quant.common.quiet import warn
 from trt_quant.common.text import first_line
 from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.compiler.passes.normalizing.decompositions import decompositions
 from trt_quant.compiler.passes.normalizing.devices import forget_devices
-from trt_quant.errors import ExportError, TrtQuantError, TrtQuantWarning
+from trt_quant.errors import ExportError, TrtQuantError
 from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
 from trt_quant.ir.operators import aten, kind_of
@@ -123,11 +123,7 @@ def _plain_tensor(tensor: Any, name: str) -> Tensor:
 
 def _check_mutation(spec: Any, state: dict[str | None, fx.Node]) -> None:
     if spec.kind == OutputKind.USER_INPUT_MUTATION:
-        warnings.warn(
-            f"the model changes its input {spec.target!r} in place; the engine leaves it as it is.",
-            TrtQuantWarning,
-            stacklevel=2,
-        )
+        warn(f"the model changes its input {spec.target!r} in place; the engine leaves it as it is.")
     elif spec.target in state and any(map(_reads_its_values, state[spec.target].users)):
         raise TrtQuantError(
             "the model changes it on every call, and an engine keeps no state",
@@ -163,11 +159,7 @@ def _leave_training_mode(graph: Graph) -> None:
         arguments = named_arguments(node)
         flag = _TRAINING_FLAGS[node.target]
         if arguments[flag] and arguments.get("running_mean", node) is not None and arguments.get("p") != 0:
-            warnings.warn(
-                f"{module_name(node)}: it was exported in training mode, and is compiled as in eval mode.",
-                TrtQuantWarning,
-                stacklevel=2,
-            )
+            warn(f"{module_name(node)}: it was exported in training mode, and is compiled as in eval mode.")
             set_argument(node, flag, type(arguments[flag])(0))
         if "dropout" in str(node.target):
             graph.replace(node, node.args[0])
