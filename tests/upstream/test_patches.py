@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from tests.helpers.support import Function
+from tests.helpers.support import Function, build
 from trt_quant.signature.structure import flatten_with_paths
 from trt_quant.upstream import torch_patches, torch_tensorrt, transformers_patches
 from trt_quant.upstream.building import listening
@@ -95,6 +95,16 @@ def test_keyed_pytrees_is_still_needed_and_undone():
     assert [pytree.keystr(path) for path, _ in flatten_with_paths({"a": box})] == ["['a'][0]"]
     with pytest.raises(ValueError, match="flatten_with_keys_fn"):
         torch.export.export(model, (box,))
+
+
+def test_keyed_pytrees_holds_while_a_model_is_retraced():
+    def forward(_, box):
+        y = box.x + 1
+        y[:1] *= 2
+        return y
+
+    compiled = build(Function(forward), Keyless(torch.ones(2)))
+    assert compiled.simulate(Keyless(torch.ones(2))).tolist() == [4, 2]
 
 
 def test_the_fake_gru_cell_is_still_needed():
@@ -175,6 +185,25 @@ def test_listening_to_the_builder_is_still_needed_and_undone():
     with listening():
         assert "log" in vars(logger)
     assert "log" not in vars(logger)
+
+
+@pytest.mark.slow
+def test_keeping_warnings_shown_is_still_needed_and_undone():
+    script = """
+import sys, warnings
+before = warnings.showwarning
+if sys.argv[1] == "patched":
+    import trt_quant.upstream.loading
+else:
+    import torch
+    torch.cuda.get_device_capability, torch.cuda.current_device = lambda device=None: (0, 0), lambda: 0
+    import torch_tensorrt
+print(warnings.showwarning is before)
+"""
+    outputs = [
+        subprocess.check_output([sys.executable, "-c", script, how], text=True) for how in ("bare", "patched")
+    ]
+    assert [output.split()[-1] for output in outputs] == ["False", "True"]
 
 
 @pytest.mark.slow

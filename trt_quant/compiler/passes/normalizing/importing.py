@@ -22,6 +22,7 @@ from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
 from trt_quant.ir.operators import aten, kind_of
 from trt_quant.ir.tracing import copy_attribute, is_mutating, splice
+from trt_quant.upstream.torch_patches import keyed_pytrees
 
 _TRAINING_FLAGS = {
     aten.dropout.default: "train",
@@ -51,7 +52,8 @@ def import_program(program: ExportedProgram) -> Graph:
 
 def _functionalized(program: ExportedProgram) -> ExportedProgram:
     try:
-        return program.run_decompositions({})
+        with keyed_pytrees():
+            return program.run_decompositions({})
     except Exception as error:
         raise ExportError(
             f"torch.export can't remove the model's in-place operators: {first_line(error)}",
