@@ -12,7 +12,7 @@ import openai
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import trt_quant
 from tests.helpers.cli import run, run_json
@@ -126,6 +126,18 @@ def test_characters_that_a_tokenizer_spells_in_bytes_come_out_whole(prompt):
     spelling, text = transformers.PreTrainedTokenizerFast(tokenizer_object=backend), "海海海🚢é🚢海éé海a"
     stream = TextStream(spelling, spelling(prompt).input_ids, [])
     assert "".join(stream.add(token, is_last=False) for token in spelling(text).input_ids) == text
+
+
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_a_stream_cleans_up_spaces_as_its_tokenizer_does(cleans_up):
+    backend = Tokenizer(models.Unigram([(word, -1.0) for word in ("?", "▁a", "▁do", "▁n't", "▁.")], 0))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    words = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, clean_up_tokenization_spaces=cleans_up
+    )
+    stream = TextStream(words, [1], [])
+    text = "a" + "".join(stream.add(token, is_last=False) for token in (2, 3, 4))
+    assert text == words.decode([1, 2, 3, 4]) == ("a don't." if cleans_up else "a do n't .")
 
 
 def test_a_stray_or_unfinished_byte_is_one_replacement_character():

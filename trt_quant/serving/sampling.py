@@ -119,6 +119,9 @@ class TextStream:
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop, self.has_stopped = tokenizer, stop, False
         self._backend = tokenizer.backend_tokenizer
+        # transformers removes the spaces before punctuation for some tokenizers. The backend never does.
+        spaced = self._backend.encode("a .", add_special_tokens=False).ids
+        self._cleans_up = tokenizer.decode(spaced) != self._backend.decode(spaced, False)
         self._stream, self._pending, self._held = self._stream_after(prompt), list[int](), ""
 
     def add(self, token: int | None, is_last: bool) -> str:
@@ -145,8 +148,10 @@ class TextStream:
         except Exception:  # tokenizers has no class for it: a stray byte changed how earlier bytes decode.
             self._stream = self._stream_after(self._pending)
             return self._flush()
-        self._pending = self._pending if text is None else []
-        return text or ""
+        if text is None:
+            return ""
+        self._pending = []
+        return self._tokenizer.clean_up_tokenization(text) if self._cleans_up else text
 
     def _flush(self) -> str:
         """Return the tokens that the stream holds back, with U+FFFD for their incomplete characters."""
