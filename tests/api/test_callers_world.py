@@ -77,7 +77,7 @@ def process_state():
 
 
 def test_threads_compile_and_verify_at_once():
-    shared = quantize_uniformly(mlp(32, 32), "int8")
+    shared = trt_quant.quantize(mlp(32, 32), "int8")
     models = [shared, mlp(32, 16), shared, mlp(32, 8, 8)]
 
     def work(model):
@@ -92,6 +92,18 @@ def test_threads_compile_and_verify_at_once():
     assert process_state() == before
     for model, compiled in zip(models, results, strict=True):
         assert_simulates(model, compiled, X)
+
+
+@pytest.mark.parametrize(("search", "recipe"), [(trt_quant.quantize, ["int8"]), (trt_quant.autoquant, [])])
+def test_a_metric_may_wait_for_another_thread_that_calls_us(search, recipe):
+    model, x = mlp(128, 128), torch.randn(4, 128)
+
+    def metric(trial):
+        pool.submit(trt_quant.evaluate, trial, model, [x]).result(timeout=60)
+        return 1.0
+
+    with ThreadPoolExecutor(1) as pool:
+        assert trt_quant.detect(search(model, *recipe, [x], metric=metric, min_score=0.5, target="sm89"))
 
 
 def deprecated_call():

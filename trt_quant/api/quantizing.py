@@ -85,7 +85,7 @@ def quantize_by(
     """Quantize the model as the recipe says, if there is one. `shapes` are for random inputs."""
     if recipe is None:
         return model
-    with isolated():
+    with isolated(lock=False):
         widest = max(weight.inputs for weight in find_weights(model))
         tokens = max(_MOST_TOKENS, _TOKENS_FOR_EACH_INPUT * widest)
         tokens = _MOST_TOKENS_FOR_A_SEARCH if recipe.has_budget else tokens
@@ -138,7 +138,7 @@ def autoquant(
     Raises:
         TrtQuantError: With the best figure reached, if no weight can be quantized within the budget.
     """
-    with isolated():
+    with isolated(lock=False):
         weights = find_weights(model)
         if save_choice is not None:
             check_writable(save_choice)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from trt_quant.common.quiet import quiet
 
 EXCLUSIVE = threading.RLock()
-"""Held while a model is quantized, exported, built, verified or loaded, so that threads are serialized.
+"""Held while a model is calibrated, exported, built, verified or loaded, so that threads are serialized.
 
 ``torch.export`` patches ``nn.Module`` and sets global flags, transformers switches torch's default type while
 it builds a model, and we adjust the user's model, which several threads may share.
@@ -20,13 +20,14 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
 
 
 @contextlib.contextmanager
-def isolated(*, fork_rng: bool = True) -> Iterator[None]:
+def isolated(*, lock: bool = True, fork_rng: bool = True) -> Iterator[None]:
     """Hold the lock, silence the libraries, and turn off the caller's autograd, inference mode and autocast.
 
-    Work that draws no random numbers passes ``fork_rng=False``: restoring the generator would also rewind the
-    draws of other threads.
+    Quantizing passes ``lock=False``, and locks only while it borrows a model: the user's metric may wait for
+    another thread that calls us. Work that draws no random numbers passes ``fork_rng=False``: restoring the
+    generator would also rewind the draws of other threads.
     """
-    with EXCLUSIVE, quiet():
+    with EXCLUSIVE if lock else contextlib.nullcontext(), quiet():
         import torch
 
         with (

@@ -62,7 +62,7 @@ def quantize_model(
         scheme = SCHEMES[recipe.format]
         name = "int4/32" if recipe.format == "int4" else scheme.weight_format
         return quantize_linear_layers(model, name, per_token_inputs=scheme.quantizes_input)
-    with isolated():
+    with isolated(lock=False):
         return _Job(model, recipe, target, batches or extra, extra if batches else ()).run()
 
 
