@@ -9,10 +9,10 @@ from trt_quant.checkpoints.methods.base import Method
 from trt_quant.checkpoints.methods.compressed_tensors import CompressedTensors
 from trt_quant.checkpoints.methods.fp8 import Fp8
 from trt_quant.checkpoints.methods.gptq_awq import AutoRound, AwqLayout, GptqLayout
-from trt_quant.checkpoints.methods.modelopt import ModelOpt
+from trt_quant.checkpoints.methods.modelopt import ModelOptLayout
 from trt_quant.checkpoints.methods.mxfp4 import Mxfp4
 from trt_quant.checkpoints.methods.own_layout import OwnLayout
-from trt_quant.checkpoints.methods.torchao import TorchAO, has_torchao_metadata
+from trt_quant.checkpoints.methods.torchao import TorchaoLayout, has_torchao_metadata
 from trt_quant.checkpoints.names import Names
 from trt_quant.checkpoints.shards import Shards
 
@@ -36,11 +36,11 @@ def choose_method(config: Settings, shards: Shards, names: Names) -> Method:
     settings, name = _find_settings(config)
     exported = Settings.read_if_present(config.file.parent, "hf_quant_config.json")
     if name.startswith("modelopt") or (exported is not None and not name):
-        return ModelOpt(
+        return ModelOptLayout(
             [found for found in (exported, settings) if found is not None and found.values], config
         )
     if name == "torchao" or (not settings and has_torchao_metadata(shards)):
-        return TorchAO(shards, names)
+        return TorchaoLayout(shards, names)
     if name in _FROM_CONFIG:
         return _FROM_CONFIG[name](settings)
     if not settings:

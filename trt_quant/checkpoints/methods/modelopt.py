@@ -62,7 +62,7 @@ _ALGORITHMS = {
 }
 
 
-class ModelOpt(Method):
+class ModelOptLayout(Method):
     def __init__(self, sources: Sequence[Settings], config: Settings) -> None:
         """`sources` are the settings in hf_quant_config.json, in config.json, or both."""
         super().__init__()

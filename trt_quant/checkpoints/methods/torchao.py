@@ -18,7 +18,7 @@ def has_torchao_metadata(shards: Shards) -> bool:
     return any("tensor_names" in metadata for metadata in shards.metadata.values())
 
 
-class TorchAO(Method):
+class TorchaoLayout(Method):
     def __init__(self, shards: Shards, names: Names) -> None:
         super().__init__()
         # The header may use the model's names while the keys use older ones, so go by module.
