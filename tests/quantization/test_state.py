@@ -77,7 +77,8 @@ def test_files_of_version_3_still_open():
     """If this fails, mend the reader and leave the files alone."""
     expected = load_file(FIXTURES / "expected.safetensors")
     model, loaded = (trt_quant.from_pretrained(FIXTURES / name) for name in ("float", "quantized"))
-    assert decibels(expected["logits"], loaded(expected["ids"]).logits) > 50
+    assert loaded.dtype == torch.float16
+    assert decibels(expected["logits"], loaded.float()(expected["ids"]).logits) > 50
     assert loaded.lm_head.weight_packed is loaded.model.embed_tokens.weight_packed
     norms = [one.model.layers[0].post_attention_layernorm.weight.float() for one in (model, loaded)]
     scales, _ = smoothing_scales_of(loaded.model.layers[0].mlp.up_proj)
