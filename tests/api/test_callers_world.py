@@ -192,11 +192,13 @@ def test_our_warnings_point_at_the_users_line():
 def test_the_users_logging_works_through_a_librarys_helpers(caplog):
     import transformers.utils.logging  # noqa: F401  (gives every logger `warning_once`)
 
-    logger = logging.getLogger("my_app")
+    logger, model = logging.getLogger("my_app"), mlp(32, 32)
+    model.register_forward_hook(lambda *_: logger.warning("hook", stacklevel=2))
     with quiet():
         logger.warning_once("once")
+        model(X)
         logger.handle(logging.makeLogRecord({"name": "my_app", "msg": "forwarded", "levelno": logging.ERROR}))
-    assert [record.message for record in caplog.records] == ["once", "forwarded"]
+    assert [record.message for record in caplog.records] == ["once", "hook", "forwarded"]
 
 
 def test_another_threads_filters_still_apply():

@@ -85,7 +85,9 @@ def test_the_tokenizer_goes_along_and_the_float_checkpoint_is_safe(tmp_path):
     tiny().save_pretrained(tmp_path / "float")
     tokenizer().save_pretrained(tmp_path / "float")
     small = trt_quant.autoquant(from_pretrained(tmp_path / "float"), [IDS], 20, "sm89")
-    small.save_pretrained(tmp_path / "small", max_shard_size="50KB")
+    with pytest.raises(TrtQuantError, match="`push_to_hub` does not apply"):
+        small.save_pretrained(tmp_path / "small", push_to_hub=True)
+    small.save_pretrained(tmp_path / "small", max_shard_size="50KB", push_to_hub=False, is_main_process=True)
     assert_same(from_pretrained(tmp_path / "small"), small)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "small")("Bees") == tokenizer()("Bees")
     _, other, _ = saved(tmp_path / "small", "int8")

@@ -158,6 +158,12 @@ def test_every_way_to_name_an_operator_keeps_it_out(relu):
     assert converted.in_pytorch == ["aten.relu.default"]
 
 
+def test_the_operators_may_come_from_a_generator():
+    operators = (name for name in ["torch.ops.aten.relu.default"])
+    converted = Converted(export_of(mlp(16, 16, 16), torch.ones(2, 16)), torch_executed_ops=operators)
+    assert converted.in_pytorch == ["aten.relu.default"]
+
+
 def test_a_misspelled_module_gets_a_warning():
     model = Function(lambda self, x: self.head(x), head=nn.Linear(4, 4))
     with pytest.warns(TrtQuantWarning, match="'haed', which is no module.*Did you mean 'head'"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import json
 import os
 import re
@@ -51,7 +52,11 @@ def save_checkpoint(
 
     The layout is that of compressed-tensors if it can express the model, and else trt_quant's own.
     """
-    if unknown := sorted(options.keys() - {"safe_serialization"}):
+    defaults = inspect.signature(getattr(type(model), "save_pretrained", save_checkpoint)).parameters
+    changed = {
+        name for name in options if name not in defaults or options[name] is not defaults[name].default
+    }
+    if unknown := sorted(changed - {"safe_serialization"}):
         raise TrtQuantError(f"`{unknown[0]}` does not apply to a quantized model", remedy="Leave it out.")
     is_diffusers = isinstance(getattr(model, "config", None), dict) and hasattr(model, "to_json_string")
     if not (is_diffusers or hasattr(model, "main_input_name")):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import pkgutil
 import sys
-import types
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from trt_quant.common.quiet import quiet
@@ -40,7 +40,8 @@ def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]
 def register_moved_modules() -> None:
     """Make each old module importable. It imports nothing until a name is looked up in it."""
     for path, names in _MOVED.items():
-        module = sys.modules[f"trt_quant.{path}"] = types.ModuleType(f"trt_quant.{path}")
+        spec = ModuleSpec(f"trt_quant.{path}", None)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         vars(module)["__getattr__"] = functools.partial(_find, names)
 
 

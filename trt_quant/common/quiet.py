@@ -24,8 +24,6 @@ _LIBRARIES = (
     *("torch", "torchao", "torchvision", "torch_tensorrt", "tensorrt", "tensorrt_rtx", "modelopt", "triton"),
     *("transformers", "diffusers", "peft", "timm", "accelerate", "huggingface_hub", "numpy", "sympy", "PIL"),
 )
-# Libraries offer these for any logger, so the source file of such a record does not say whose it is.
-_LOGGING_HELPERS = ("warning_once", "info_once", "warning_advice")
 _OUR_FRAMES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 _STDERR = 2
 _NATIVE_MARK = b"[Torch-TensorRT"
@@ -126,7 +124,8 @@ def _install_hooks() -> None:
 def _is_shown(record: logging.LogRecord) -> bool:
     if threading.get_ident() not in _held or (library := _library_of(record.pathname)) is None:
         return True
-    is_users = record.funcName in _LOGGING_HELPERS and record.name.partition(".")[0] not in _LIBRARIES
+    # The user's record seems to come from a library's file if it has a stacklevel, or is a ``warning_once``.
+    is_users = record.name != logging.root.name and not record.name.startswith(_LIBRARIES)
     return is_users or record.levelno > logging.ERROR or _debugging(library)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,8 @@ class LanguageModelCompiler:
                 "lora_rank applies only to a model with one program",
                 remedy="Merge the adapter into the weights.",
             )
+        # Each program and each attempt reads the settings again.
+        arguments = {name: list(one) if isinstance(one, Iterator) else one for name, one in arguments.items()}
         # The cache has the model's type, which quantizing may have changed.
         layout = self._layout if model.dtype == self._dtype else inspect_model(model, self._length.max)
         artifact = self._with_either_cache(model, layout, arguments)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ EFFECTIVE: dict[str, _Check] = {
     "offload_module_to_cpu": _SWITCH,
     "require_full_compilation": _SWITCH,
     "torch_executed_ops": (
-        lambda value: not isinstance(value, str) and isinstance(value, Collection | None),
+        lambda value: not isinstance(value, str) and isinstance(value, Iterable | None),
         "a list of operators",
     ),
     "truncate_double": _SWITCH,

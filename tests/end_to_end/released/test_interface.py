@@ -1,7 +1,7 @@
 """The released interface. Entries may be added here, but none may change or go."""
 
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 from importlib import metadata
@@ -173,6 +173,7 @@ def test_every_released_name_is_exported():
 @pytest.mark.parametrize("module", PICKLED)
 def test_what_pickles_name_is_still_there(module):
     assert all(callable(find(f"{module}:{name}")) for name in PICKLED[module].split())
+    assert importlib.util.find_spec(f"trt_quant.{module}")
 
 
 def test_submodules_do_not_shadow_exported_names():
