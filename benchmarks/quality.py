@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import trt_quant
 from benchmarks import texts
-from trt_quant.cli.output import keeping_stdout_clean, reporting_errors
+from trt_quant.cli.output import progress_on_stderr, reporting_errors
 from trt_quant.common.quiet import quiet
 from trt_quant.formats import PackedWeight
 from trt_quant.quantization.legacy import quantize_uniformly
@@ -156,7 +156,7 @@ def main(
         )
     has_peer = importlib.util.find_spec("llmcompressor") is not None
     for case in cases or [case for case in CASES if has_peer or "llm-compressor" not in case]:
-        with keeping_stdout_clean(), quiet():
+        with progress_on_stderr(), quiet():
             quality, megabytes, seconds, memory = measure(case, tokens)
         figures = [f"{name} {own}" + (other and f" (float {other})") for name, own, other in quality.rows()]
         size = f"{megabytes:.1f} MB, " if megabytes else ""

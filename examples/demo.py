@@ -14,6 +14,7 @@ import trt_quant
 logging.basicConfig(format="%(message)s")
 logging.getLogger("trt_quant.progress").setLevel(logging.INFO)
 
+print("Loading PyTorch and MiniLM", file=sys.stderr)
 model = trt_quant.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
 # Paragraphs of Python's manual stand in for your own texts.
 paragraphs = [text for topic in topics.values() for text in topic.split("\n\n") if len(text) > 200]

@@ -50,7 +50,7 @@ def test_the_summary_gives_the_cache_in_one_line(compiling, model):
 def test_it_prints_the_prompt_and_its_continuation(file, model):
     result = run("generate", file, "--prompt", "[b]Bees", "--max-new-tokens", 5, "--simulate")
     expected = printable(f"[b]Bees{eager_text(model, '[b]Bees', 5)}\n".expandtabs(4), "\n")
-    assert result == (0, expected, "", [])
+    assert result == (0, expected, "", ["load", "generate"])
 
 
 def test_several_prompts_as_json_and_in_the_chat_template(file, model):

@@ -45,7 +45,7 @@ def test_the_demo_writes_a_plan_and_verifies_it(tmp_path):
     printed = " ".join(printed.split())
     # The rest is its attention.
     assert "94.7% native" in printed
-    assert float(re.search(r"an estimated ([\d.]+) x the speed", printed)[1]) > 1
+    assert float(re.search(r"an estimated ([\d.]+)x the speed", printed)[1]) > 1
     assert float(re.search(r"Cosine ([\d.]+)", printed)[1]) > 0.995
     assert "Verification passed" in printed
     # MiniLM has 22.7 million weights.

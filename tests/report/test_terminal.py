@@ -7,7 +7,7 @@ import logging
 import pytest
 from rich.console import Console
 
-from trt_quant.cli.output import printing_stages
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.common.progress import Progress, track
 from trt_quant.report import Advice, Fallback, LayerReport, Report
 from trt_quant.report.verification import LayerCheck, Verification
@@ -24,6 +24,11 @@ def layer(name, weight="int4 in blocks of 128", mode="weight_only", reason=None)
 def report_of(layers, **more):
     report = Report(["checkpoint"], "TensorRT-RTX 1.6", ["sm89"], layers, [], [], [], 1, 10**9, 10**9, {})
     return dataclasses.replace(report, **more)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
 
 def on_a_terminal(renderable):
@@ -84,6 +89,13 @@ def test_a_narrow_terminal_loses_no_character():
         assert "".join(on_a_terminal(renderable)).count("_") == str(renderable).count("_")
 
 
+def test_the_command_breaks_no_name_of_a_whole_table(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr("sys.stdout", terminal := Terminal())
+    show({}, report_of([*map(layer, LLAMA)]).details(), as_json=False)
+    assert [line.split()[0] for line in terminal.getvalue().splitlines()[2 : 2 + len(LLAMA)]] == LLAMA
+
+
 def test_an_irregular_model_with_many_problems_fits_a_screen():
     report = report_of(
         [*map(layer, UNET)],
@@ -119,7 +131,7 @@ def run_stages():
 
 
 def test_a_pipe_gets_a_line_for_each_stage_from_the_command_only(capsys):
-    with printing_stages():
+    with progress_on_stderr():
         run_stages()
     assert [line.partition(" s] ")[2] for line in capsys.readouterr().err.splitlines()] == [
         "export",
@@ -130,11 +142,16 @@ def test_a_pipe_gets_a_line_for_each_stage_from_the_command_only(capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_a_terminal_gets_a_bar_and_no_lines(monkeypatch, caplog):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+def test_what_the_user_prints_into_a_file_stays_there_while_a_bar_shows(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", Terminal())
+    monkeypatch.setattr("sys.stdout", file := io.StringIO())
+    with Progress().stage("choose"):
+        print("score 0.9")
+    assert file.getvalue() == "score 0.9\n"
 
+
+def test_a_terminal_gets_a_bar_and_no_lines(monkeypatch, caplog):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
     with caplog.at_level(logging.INFO, "trt_quant"):

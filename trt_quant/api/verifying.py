@@ -15,6 +15,7 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder
 from trt_quant.common.context import isolated
 from trt_quant.common.gpu import require_gpu
+from trt_quant.common.progress import Progress
 from trt_quant.compiler.export.examples import as_arguments
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
@@ -52,7 +53,7 @@ def verify(
     args, kwargs = as_arguments(inputs, kwarg_inputs)
     if on_gpu:
         require_gpu("running the plans", "Leave `on_gpu` out, to check on the CPU alone.")
-    with isolated(fork_rng=False):
+    with isolated(fork_rng=False), Progress().stage("verify"):
         model = quantize_as(artifact, model)
         if artifact.language_model is None:
             return _verify_program(model, artifact, args, kwargs, float_model, on_gpu)

@@ -136,7 +136,7 @@ def download(hub_id: str, revision: str | None, wanted: list[str], unwanted: lis
 
         class OnlyOnTerminals(tqdm):
             def __init__(self, *args: object, **kwargs: object) -> None:
-                super().__init__(*args, **{**kwargs, "disable": None, "leave": False, "delay": 2})
+                super().__init__(*args, **{**kwargs, "disable": None, "leave": False})
 
         try:
             return Path(

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from trt_quant.cli import options
-from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.report.text import describe_cost, table
 
 
@@ -26,7 +26,7 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time a saved engine on this machine's GPU."""
-    with keeping_stdout_clean():
+    with progress_on_stderr():
         import torch
         from torch.utils import _pytree as pytree
 

@@ -13,7 +13,7 @@ from typer import Option
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder, is_program, open_model
 from trt_quant.cli import options
 from trt_quant.cli.inspect import show_file
-from trt_quant.cli.output import keeping_stdout_clean, printing_stages
+from trt_quant.cli.output import progress_on_stderr
 from trt_quant.common.files import as_path, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
@@ -109,7 +109,7 @@ def compile(
     if check_writable(output).exists() and os.path.exists(source) and os.path.samefile(source, output):
         raise TrtQuantError("this is the source too", where=output, remedy="Give -o another file.")
     progress = Progress()
-    with keeping_stdout_clean(), printing_stages():
+    with progress_on_stderr():
         with progress.stage("load"):
             model = open_model(source, dtype=dtype, revision=revision, allow_pickle=allow_pickle)
         may_cache = not (no_cache or shapes.inputs or is_program(source))

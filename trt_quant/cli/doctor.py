@@ -13,7 +13,7 @@ from rich.text import Text
 from typer import Option
 
 from trt_quant.cli import diagnosis, options
-from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.common import installed
 from trt_quant.common.files import check_writable, replacing
 from trt_quant.common.progress import Progress
@@ -51,7 +51,7 @@ def doctor(
     output = output or _DEFAULT_FILE
     if full:
         check_writable(output)
-    with keeping_stdout_clean(), Progress().stage("check"):
+    with progress_on_stderr(), Progress().stage("check"):
         findings = [*diagnosis.check_libraries(), *diagnosis.check_machine()]
     problems = sum(finding.status == diagnosis.PROBLEM for finding in findings)
     data = {"ok": not problems, "checks": [dataclasses.asdict(finding) for finding in findings]}
@@ -66,7 +66,7 @@ def doctor(
         has_gpu = any(f.subject == "GPU" and f.status == diagnosis.OK for f in findings)
         data |= {"platform": platform.platform(), "python": platform.python_version()}
         data |= {"libraries": installed.library_versions(), "has_gpu": has_gpu}
-        with keeping_stdout_clean():
+        with progress_on_stderr():
             outcomes = _try_recipes(_recipe_names(only) if can_build else [], data, output)
         counts = Counter(outcome.status for outcome in outcomes)
         problems += counts["failed"]

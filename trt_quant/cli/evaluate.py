@@ -12,7 +12,7 @@ from typer import Argument, Option
 import trt_quant
 from trt_quant.checkpoints.sources import is_program, open_model
 from trt_quant.cli import options
-from trt_quant.cli.output import keeping_stdout_clean, printing_stages, show
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.common.files import as_path, check_writable
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
@@ -59,7 +59,7 @@ def evaluate(
             raise TrtQuantError(
                 f"the page would replace {other}", where=html, remedy="Give --html another name."
             )
-    with keeping_stdout_clean(), printing_stages():
+    with progress_on_stderr():
         function = None if metric is None else _find_metric(metric)
         with Progress().stage("load"), quiet():
             import torch

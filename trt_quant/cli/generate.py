@@ -9,7 +9,7 @@ from typer import Option
 
 import trt_quant
 from trt_quant.cli import options
-from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
 from trt_quant.errors import TrtQuantError
@@ -86,7 +86,7 @@ def generate(
         **({"language": language} if language else {}),
     }
     progress = Progress()
-    with keeping_stdout_clean():
+    with progress_on_stderr():
         with progress.stage("load"):
             compiled = trt_quant.load(file)
         with progress.stage("generate"), quiet():

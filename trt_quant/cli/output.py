@@ -14,13 +14,12 @@ from typing import Any
 
 import typer
 from rich.console import Console
-from rich.segment import Segment, Segments
 from rich.text import Text
 
 from trt_quant.common.progress import LOGGER
 from trt_quant.common.text import printable
 from trt_quant.errors import TrtQuantError, TrtQuantWarning
-from trt_quant.report.text import as_plain_text
+from trt_quant.report.text import UNWRAPPED_WIDTH, Details, as_plain_text
 
 
 def show(data: Mapping[str, Any], *renderables: Any, as_json: bool) -> None:
@@ -33,8 +32,12 @@ def show(data: Mapping[str, Any], *renderables: Any, as_json: bool) -> None:
         if isinstance(item, str):
             _write(printable(item, "\n"), sys.stdout)
         elif console.is_terminal:
-            parts = [Segment(printable(part.text, "\n"), part.style) for part in console.render(item)]
-            console.print(Segments(parts))
+            # Fitting a whole table to the width would break its names, so the terminal wraps its rows.
+            options = console.options.update_width(UNWRAPPED_WIDTH) if isinstance(item, Details) else None
+            for parts in console.render_lines(item, options, pad=False):
+                line = Text.assemble(*((printable(part.text), part.style or "") for part in parts))
+                line.rstrip()
+                console.print(line, soft_wrap=True)
         else:
             # Unwrapped, so that a pipe gets each row on one line.
             _write(printable(as_plain_text(item), "\n"), sys.stdout)
@@ -71,14 +74,12 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def keeping_stdout_clean() -> contextlib.AbstractContextManager[Any]:
-    """Send what other libraries print to standard error, so that it can't corrupt our JSON."""
-    return contextlib.redirect_stdout(sys.stderr)
-
-
 @contextlib.contextmanager
-def printing_stages() -> Iterator[None]:
-    """Where standard error is no terminal, print a line for each stage, with the time since the start."""
+def progress_on_stderr() -> Iterator[None]:
+    """Where standard error is no terminal, print a line for each stage, with the time since the start.
+
+    What other libraries print goes there too, so that it can't corrupt our JSON.
+    """
     started = time.monotonic()
 
     def stamp(record: logging.LogRecord) -> bool:
@@ -93,7 +94,8 @@ def printing_stages() -> Iterator[None]:
     # Some libraries give the root logger a handler, which would print each line again.
     LOGGER.propagate = False
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
         LOGGER.removeHandler(handler)
         LOGGER.setLevel(before[0])

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from trt_quant.cli import options
-from trt_quant.cli.output import keeping_stdout_clean, show
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.common.progress import Progress
 from trt_quant.errors import TrtQuantError
 from trt_quant.serving import torchserve
@@ -79,7 +79,7 @@ def package(
         inputs=inputs or None,
         dtype=dtype,
     )
-    with keeping_stdout_clean(), Progress().stage("package"):
+    with progress_on_stderr(), Progress().stage("package"):
         if server is Server.torchserve:
             if instances > 1:
                 raise TrtQuantError("--instances applies to Triton only", remedy="Leave it out.")

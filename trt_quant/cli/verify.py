@@ -10,7 +10,7 @@ from typer import Option
 import trt_quant
 from trt_quant.checkpoints.sources import is_program, open_model
 from trt_quant.cli import options
-from trt_quant.cli.output import keeping_stdout_clean, printing_stages, show
+from trt_quant.cli.output import progress_on_stderr, show
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import quiet
 from trt_quant.errors import TrtQuantError
@@ -51,12 +51,11 @@ def verify(
         dtype = parse_dtype(dtype)
     elif not is_program(source):
         dtype = _compiled_type(manifest)
-    progress = Progress()
-    with keeping_stdout_clean(), printing_stages():
-        with progress.stage("load"):
+    with progress_on_stderr():
+        with Progress().stage("load"):
             compiled = trt_quant.load(file)
             model = open_model(source, dtype=dtype, revision=revision, allow_pickle=allow_pickle)
-        with progress.stage("verify"), quiet():
+        with quiet():
             from trt_quant.api.trial_inputs import trial_inputs
 
             args, kwargs = trial_inputs(compiled, model, inputs)

@@ -74,4 +74,6 @@ def _display() -> Any:
         progress.TimeElapsedColumn(),
         console=Console(stderr=True),
         transient=True,
+        # Otherwise what the user prints into a file would go to the terminal.
+        redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
     )

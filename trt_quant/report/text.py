@@ -17,7 +17,8 @@ from trt_quant.report.kernels import Cost, Kernel
 if TYPE_CHECKING:
     from trt_quant.report.layer import Advice
     from trt_quant.report.report import Report
-_PLAIN_WIDTH = 1000
+
+UNWRAPPED_WIDTH = 1000
 _LONGEST_NAME = 36
 _SHORT_CELL = 12
 _NARROW_WIDTH = 80
@@ -93,7 +94,7 @@ def format_ms(milliseconds: float) -> str:
 def describe_cost(cost: Cost) -> str:
     return (
         f"{cost.launches} launch{'es' * (cost.launches != 1)}, {format_bytes(cost.bytes_moved)} moved, "
-        f"an estimated {format_ms(cost.estimated_ms)} on the {cost.gpu}"
+        f"an estimated {format_ms(cost.estimated_ms)} on {cost.gpu}"
     )
 
 
@@ -101,13 +102,13 @@ def _costs(report: Report) -> Iterator[str]:
     if report.cost is None:
         yield "No kernel list is known, so the modes describe the network, and there is no estimate of time"
         return
-    yield f"A call takes {describe_cost(report.cost)}"
+    yield f"Per call: {describe_cost(report.cost)}"
     if fp16 := report.fp16_cost:
-        yield f"In FP16 it takes {describe_cost(fp16)}"
+        yield f"In FP16: {describe_cost(fp16)}"
         yield (
-            f"Against FP16: {report.cost.bytes_moved / max(fp16.bytes_moved, 1):.2f} x the bytes, "
-            f"{report.cost.launches / max(fp16.launches, 1):.2f} x the launches, "
-            f"an estimated {fp16.estimated_ms / (report.cost.estimated_ms or 1):.2f} x the speed"
+            f"Against FP16: {report.cost.bytes_moved / max(fp16.bytes_moved, 1):.2f}x the bytes, "
+            f"{report.cost.launches / max(fp16.launches, 1):.2f}x the launches, "
+            f"an estimated {fp16.estimated_ms / (report.cost.estimated_ms or 1):.2f}x the speed"
         )
 
 
@@ -143,7 +144,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
 
 def as_plain_text(renderable: Any) -> str:
     stream = io.StringIO()
-    Console(file=stream, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False).print(renderable)
+    Console(file=stream, width=UNWRAPPED_WIDTH, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 
 

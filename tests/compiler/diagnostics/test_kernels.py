@@ -127,7 +127,7 @@ def test_kernels_are_saved_and_shown(tmp_path):
     printed = run("inspect", file, "--html", tmp_path / "m.html").out
     for text in (str(report.details()), printed, (tmp_path / "m.html").read_text()):
         assert report.kernels[0].name in text
-        assert f"an estimated {report.cost.estimated_ms:.3f} ms on the RTX 5090" in text
+        assert f"an estimated {report.cost.estimated_ms:.3f} ms on RTX 5090" in text
     assert modes(compiled) == ["weight_only"]
 
 
