@@ -19,4 +19,4 @@ test: install
 	$(VENV)/bin/tox run -e lint,types,cpu
 
 test-all: install
-	$(VENV)/bin/tox run -e lint,types,cpu,slow
+	$(VENV)/bin/tox run -e lint,types,all
