@@ -40,8 +40,8 @@ def import_program(program: ExportedProgram) -> Graph:
     _inline_regions(graph)
     forget_devices(graph)
     _leave_training_mode(graph)
-    if not _remove_plain_mutations(graph):
-        # Retracing handles any mutation, but takes longer than all the rest of lowering.
+    if any(map(_is_function_transform, graph.calls())) or not _remove_plain_mutations(graph):
+        # Retracing handles any mutation or transform, but takes longer than all the rest of lowering.
         graph = _copy(_functionalized(program))
         forget_devices(graph)
         _leave_training_mode(graph)
@@ -56,9 +56,18 @@ def _functionalized(program: ExportedProgram) -> ExportedProgram:
             return program.run_decompositions({})
     except Exception as error:
         raise ExportError(
-            f"torch.export can't remove the model's in-place operators: {first_line(error)}",
-            remedy="Write the operator that it names without the in-place update.",
+            f"torch.export can't remove the model's in-place operators or its vmap: {first_line(error)}",
+            remedy="Write the operator that it names without the in-place update, or by broadcasting.",
         ) from error
+
+
+def _is_function_transform(node: fx.Node) -> bool:
+    """Whether it belongs to a ``vmap`` or the like, as in transformers' masks, or wraps a Python function.
+
+    Export records these as they were called. Inside a ``vmap``, each shape lacks the mapped axes.
+    """
+    library = getattr(node.target, "__module__", None) or ""
+    return library.startswith("torch._functorch") or getattr(node.target, "__name__", "") == "flat_apply"
 
 
 def _check_operand_types(graph: Graph) -> None:
