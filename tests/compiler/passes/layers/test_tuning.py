@@ -220,3 +220,30 @@ def test_the_sum_that_a_rows_offset_multiplies_may_exceed_fp16():
     codes, scale = torch.ones(16, 1024, dtype=torch.int8), torch.full((16, 1), 2.0**-10)
     attach_weight(layer, PackedWeight.from_codes(codes, scale, Format(INT8, PER_ROW), x.dtype, offset=scale))
     assert evaluate(lowered(layer, x), x).unique().tolist() == [200]
+
+
+@pytest.mark.parametrize(
+    ("format", "input_scale"),
+    [
+        (Format(INT4, (1, 128)), None),
+        (Format(INT4, (1, 48)), None),
+        (Format(INT4, PER_ROW), None),
+        (Format(INT8, PER_ROW), None),
+        (Format(INT8), None),
+        (Format(INT8, PER_ROW), 256.0),
+    ],
+    ids=["groups", "odd groups", "int4 rows", "int8 rows", "one scale", "quantized input"],
+)
+def test_an_asymmetric_layer_overflows_only_where_the_model_does(format, input_scale):
+    """A group's sum, the codes' part and the offsets' part are all above 65504, and the last two cancel."""
+    layer = nn.Linear(384, 16, bias=False).half().eval()
+    codes = torch.randint(3, 6, (16, 384), dtype=torch.int8)
+    scale = torch.full(format.scale_shape(codes.shape), 2.0**-6)
+    attach_weight(layer, PackedWeight.from_codes(codes, scale, format, torch.half, offset=-4 * scale))
+    if input_scale:
+        attach_input_quantizer(layer, InputQuantizer(Format(INT8), scale=torch.tensor(input_scale)))
+    x = (torch.randint(64, 128, (4, 384)) * 256).half()
+    exact = x.double() @ ((codes.double() - 4) / 64).T
+    assert exact.abs().max() < 65504
+    # Each part is rounded to 11 bits, and is about 100 times the result.
+    assert decibels(exact, evaluate(lowered(layer, x, target="sm89"), x)) > 25

@@ -57,6 +57,8 @@ def arrange_linear(context: LayerContext, node: fx.Node) -> None:
             context, activation, context.storage.store(weight_node, fused=True)
         )
         rows = _quantized_rows(context, activation, stored, None if factor is None else fake_of(node).dtype)
+        if fake_of(rows.values).dtype == torch.float16:
+            stored = context.storage.with_headroom(weight_node, stored)
         matrix = stored.add_symmetric_part(graph, fake_of(rows.values).dtype)
         result = layer = graph.call(aten.linear.default, rows.values, matrix)
         if factor is None and Quirk.FOLDED_RESHAPES in context.toolchain.quirks and is_cut(node):
@@ -67,8 +69,9 @@ def arrange_linear(context: LayerContext, node: fx.Node) -> None:
         floats = _as_rows(graph, context.in_float(activation), stored.padding)
         # The halves and their offset cancel where the inputs share a sign, so 16 bits are too few.
         rows = Symmetric(graph.cast(floats, torch.float32) if stored.in_halves else floats)
+        if fake_of(rows.values).dtype == torch.float16:
+            stored = context.storage.with_headroom(weight_node, stored)
         layer, result = multiply_packed(context, node, rows.values, stored)
-    dtype = fake_of(rows.values).dtype
     mark(layer, direct=True)
     kind: LayerKind = "convolution" if node in context.patches else "linear"
     context.record(layer, kind, verdict, (activation, weight), multiplied, parts=context.parts.get(node, ()))
@@ -76,7 +79,9 @@ def arrange_linear(context: LayerContext, node: fx.Node) -> None:
     if factor is not None:
         result = inline(graph, rescale, result, factor, None, factor.dtype)
     if stored.offset is not None:
-        result = inline(graph, _add_group_offsets, result, rows.values, stored.offset.to(dtype))
+        result = inline(graph, _add_group_offsets, result, rows.values, *_for_means(stored, rows.values))
+    if stored.gain is not None:
+        result = graph.call(aten.mul.Tensor, result, stored.gain)
     correction = None
     if rows.excess is not None:
         correction = graph.call(aten.mul.Tensor, rows.excess, sums_of_rows(weight.weight))
@@ -163,11 +168,22 @@ def _as_rows(graph: Graph, values: fx.Node, padding: int) -> fx.Node:
     return graph.call(aten.constant_pad_nd.default, values, [0, padding], 0.0) if padding else values
 
 
-def _add_group_offsets(result: Tensor, rows: Tensor, offset: Tensor) -> Tensor:
+def _for_means(stored: Stored, rows: fx.Node) -> tuple[Tensor, float]:
+    """Return the offsets to multiply by, and the share of each group's sum that is sure to fit FP16."""
+    assert stored.offset is not None
+    dtype, groups = fake_of(rows).dtype, stored.offset.shape[1]
+    if dtype != torch.float16 or groups == 1:
+        return stored.offset if groups == 1 else stored.offset.to(dtype), 1.0
+    size = 2.0 ** math.ceil(math.log2(fake_of(rows).shape[1] // groups))
+    return (stored.offset * size).half(), 1 / size
+
+
+def _add_group_offsets(result: Tensor, rows: Tensor, offset: Tensor, share: float) -> Tensor:
     """Add what the weight's offsets contribute: each group's offset times the sum of its inputs."""
     groups = offset.shape[1]
     sums = rows.unflatten(1, (groups, rows.shape[1] // groups)).sum(2, dtype=torch.float32)
-    # The sum of a whole row is scaled in FP32, since it can overflow FP16 where the layer's result does not.
+    # Sums are scaled in FP32, since they can overflow FP16 where the layer's result does not.
+    sums = sums if share == 1 else sums * share
     terms = sums * offset.t() if groups == 1 else sums.to(rows.dtype) @ offset.t()
     return result + terms.to(rows.dtype)
 

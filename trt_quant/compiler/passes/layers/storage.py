@@ -28,6 +28,7 @@ from trt_quant.targets.quirks import Quirk
 from trt_quant.targets.toolchain import Toolchain
 
 _INT4_BLOCK, _SHORT_INT4_BLOCK = 128, 64
+_LARGEST_FP16_EXPONENT = 15
 _UNIT_SCALE = 2.0**-9  # Brings FP8 codes to at most 1, where any float type is safe.
 
 
@@ -39,7 +40,7 @@ class Stored:
 
     `factor` and `offset` hold one value for each row and each of the equal groups that make up a row.
     If `transposed`, `weight` alone has its rows as columns. If `in_halves`, it has twice the rows, and its
-    upper half is to be added to its lower.
+    upper half is to be added to its lower. With a `gain`, each row is to be multiplied by that in the end.
     """
 
     weight: PackedWeight
@@ -49,6 +50,7 @@ class Stored:
     requantized: bool = False
     transposed: bool = False
     in_halves: bool = False
+    gain: Tensor | None = None
 
     @property
     def padding(self) -> int:
@@ -107,6 +109,16 @@ class Storage:
         if (node, "halves") not in self._forms:
             self._forms[node, "halves"] = _as_two_int4(stored)
         return self._forms[node, "halves"]
+
+    def with_headroom(self, node: fx.Node, stored: Stored) -> Stored:
+        """Return the stored form for an FP16 matmul that gets the offsets' part added afterwards."""
+        # A second set of scales would make the builder store a table twice.
+        if stored.offset is None or node in self._tables:
+            return stored
+        key = node, "headroom", stored.weight
+        if key not in self._forms:
+            self._forms[key] = _with_headroom(stored)
+        return self._forms[key]
 
     def store_table(self, node: fx.Node) -> Stored:
         """Return the stored form of an embedding table.
@@ -262,6 +274,25 @@ def _as_two_int4(stored: Stored) -> Stored:
     )
     offset = 8 * scale if stored.offset is None else 8 * scale + stored.offset
     return Stored(packed, stored.columns, offset=offset, in_halves=True)
+
+
+def _with_headroom(stored: Stored) -> Stored:
+    """Divide each row by a power of two, so that its two parts overflow FP16 only where their sum does.
+
+    The offsets' part is at most `reach` times the largest input, and the two parts may cancel. No scale is
+    made subnormal, so nothing is rounded.
+    """
+    weight, offset = stored.weight, stored.offset
+    assert offset is not None
+    reach = offset.abs().mean(1, keepdim=True) * stored.columns
+    scale = weight.scale.float()
+    room = (scale.amin(1, keepdim=True) / torch.finfo(torch.float16).smallest_normal).log2().floor()
+    exponent = torch.minimum((1 + reach).log2().ceil(), room).clamp(0, _LARGEST_FP16_EXPONENT)
+    gain = (exponent.amax(0, keepdim=True) if len(scale) == 1 else exponent).exp2()
+    smaller = PackedWeight(
+        weight.payload, scale / gain, None, None, weight.shape, weight.format, weight.dtype
+    )
+    return dataclasses.replace(stored, weight=smaller, offset=offset / gain, gain=gain.flatten().half())
 
 
 def _transposed(stored: Stored) -> Stored:
