@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trt_quant.common.context import collecting_rarely, isolated
+from trt_quant.common.faults import reporting_faults
 from trt_quant.errors import TrtQuantError
 
 if TYPE_CHECKING:
@@ -41,12 +42,12 @@ def compile(
             `compare_fp16`, and `lora_rank` with `lora_modules`, for adapters that can be swapped.
 
     Raises:
-        TrtQuantError: With the module, the cause and the remedy.
+        TrtQuantError: With the module, the cause and the remedy; or the stage, if the fault is ours.
     """
     if inputs is not None and arg_inputs is not None:
         raise TrtQuantError("got both `inputs` and `arg_inputs`", remedy="Pass one: they mean the same.")
     inputs = arg_inputs if inputs is None else inputs
-    with isolated(fork_rng=False), collecting_rarely():
+    with isolated(fork_rng=False), collecting_rarely(), reporting_faults("prepare"):
         from trt_quant.api.compiled import CompiledModule
         from trt_quant.compiler.diagnostics.omissions import warn_of
         from trt_quant.compiler.export.examples import make_examples

@@ -12,6 +12,7 @@ from trt_quant.api.compiled import CompiledModule
 from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints import from_pretrained
 from trt_quant.common.context import collecting_rarely, isolated
+from trt_quant.common.faults import reporting_faults
 from trt_quant.common.installed import require_packages
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
@@ -57,12 +58,14 @@ def compile_language_model(
     if own := sorted(settings.keys() & {"inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes"}):
         raise TrtQuantError(f"`{own[0]}` does not apply here", remedy="Pass max_batch and max_length.")
     require_packages("transformers")
-    model = from_pretrained(model) if isinstance(model, str | os.PathLike) else model
+    with reporting_faults("load"):
+        model = from_pretrained(model) if isinstance(model, str | os.PathLike) else model
     return compile_causal_model(
         model, recipe, batch, length, tokenizer, growing_cache, processor, target=target, **settings
     )
 
 
+@reporting_faults("prepare")
 def compile_causal_model(
     model: Any,
     recipe: Recipe | None,
@@ -80,7 +83,8 @@ def compile_causal_model(
         model = unwrap(model) if isinstance(model, nn.Module) else model
         compiler = LanguageModelCompiler(model, batch, length, tokenizer, processor, growing_cache)
     recipe = recipe and dataclasses.replace(recipe, decoding=True)
-    model = quantize_by(model, recipe, how.get("target"), compiler.tokenizer)
+    with reporting_faults("quantize"):
+        model = quantize_by(model, recipe, how.get("target"), compiler.tokenizer)
     with isolated(fork_rng=False), collecting_rarely():
         artifact = compiler.compile(model, how)
     return CompiledModule(with_state_of(model, artifact))

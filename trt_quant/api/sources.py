@@ -12,6 +12,7 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.api.compiling import compile
 from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints.preprocessors import find_tokenizer
+from trt_quant.common.faults import reporting_faults
 from trt_quant.common.quiet import quiet
 from trt_quant.data.batches import Batch
 from trt_quant.data.example_inputs import inputs_for
@@ -47,7 +48,9 @@ def compile_source(model: Any, shapes: Shapes, recipe: Recipe | None, **how: Any
     """Quantize and compile a model for its default inputs, or those that `shapes` describes."""
     # First, so that a mistake shows before a long search, and the inputs keep the checkpoint's type.
     arguments = inputs_for(model, shapes)
-    compiled = _compile_with(quantize_by(model, recipe, how.get("target"), shapes=shapes), arguments, how)
+    with reporting_faults("quantize"):
+        quantized = quantize_by(model, recipe, how.get("target"), shapes=shapes)
+    compiled = _compile_with(quantized, arguments, how)
     if "input_ids" not in artifact_of(compiled).main.signature.arguments or not hasattr(model, "config"):
         return compiled
     # For the server's embeddings. A model that needs none should not warn of it.

@@ -10,6 +10,7 @@ from torch import nn
 from trt_quant.api import quantizing
 from trt_quant.api.compiled import CompiledModule
 from trt_quant.api.compiling import compile
+from trt_quant.common.faults import reporting_faults
 from trt_quant.compiler.export.examples import as_arguments
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.recording import inputs_of, record_calls
@@ -42,7 +43,8 @@ def compile_submodule(
     calls = record_calls(module, run, name)
     inputs = inputs_of(calls, name) | wider
     if quantize is not None:
-        module = quantizing.quantize(module, quantize, calls, target=settings.get("target"))
+        with reporting_faults("quantize"):
+            module = quantizing.quantize(module, quantize, calls, target=settings.get("target"))
     compiled = compile(module, kwarg_inputs=inputs, **settings)
     compiled.simulates = simulate
     setattr(parent, attribute, compiled)

@@ -12,11 +12,12 @@ from torch.fx.node import map_arg
 from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.faults import reporting_faults
 from trt_quant.common.gpu import offloaded, tensors_of
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
-from trt_quant.compiler.converting import convert_stage
+from trt_quant.compiler.converting import ConversionError, convert_stage
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.partition import Stage
@@ -55,7 +56,7 @@ def build_block(
     """Build an engine for each TensorRT stage. Returns the steps, and each engine's kernels where known."""
     names = _value_names(graph, exported)
     # All are converted before any is built, since a call that fails to convert changes the stages.
-    with progress.stage("convert"):
+    with progress.stage("convert"), reporting_faults("convert", ConversionError):
         networks = convert_stages(graph, stages, exported, toolchain, settings)
         undocumented = describe_violations(one for network in networks for one in network.violations)
     owners = (exported.model, exported.program) if settings.offload_module_to_cpu else ()

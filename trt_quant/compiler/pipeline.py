@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from trt_quant.common.faults import reporting_faults
 from trt_quant.common.progress import Progress
 from trt_quant.common.quiet import warn
 from trt_quant.compiler.batch_independence import where_rows_mix
@@ -49,6 +50,7 @@ SAFER_FORMS: tuple[tuple[str, dict[str, Any]], ...] = (
 """What to try if the builder fails, in order, each with its changes to Torch-TensorRT's settings."""
 
 
+@reporting_faults("report")
 def run_pipeline(
     model: nn.Module | ExportedProgram, sources: list[Source], examples: Examples, options: Options
 ) -> Artifact:
@@ -57,12 +59,13 @@ def run_pipeline(
     The caller warns of the report's `left_out`: one of several programs leaves the others' weights unused.
     """
     progress = Progress()
-    lora = LoraBranches(model, options.lora_rank, options.lora_modules) if options.lora_rank else None
-    with progress.stage("export"):
+    with progress.stage("export"), reporting_faults("export"):
+        lora = LoraBranches(model, options.lora_rank, options.lora_modules) if options.lora_rank else None
         exported = export(model, examples, sources, lora)
-    if options.token_inputs:
-        exported = with_decode_profile(exported, options.token_inputs)
-    artifact = compile_cached(exported, options, progress, compile_exported)
+        if options.token_inputs:
+            exported = with_decode_profile(exported, options.token_inputs)
+    with reporting_faults("cache"):
+        artifact = compile_cached(exported, options, progress, compile_exported)
     report = dataclasses.replace(
         artifact.report,
         sources=[source.name for source in sources or sources_of(exported.program)],
@@ -98,6 +101,7 @@ class _Build(NamedTuple):
     launches: Launches
 
 
+@reporting_faults("diagnose")
 def compile_exported(exported: Exported, options: Options, progress: Progress) -> Artifact:
     """Compile an exported model. The report's `sources` and `unused_quantizers` are left for the caller."""
     graph, toolchain, split, body, launches = _build_in_any_form(exported, options, progress)
@@ -132,6 +136,7 @@ def compile_exported(exported: Exported, options: Options, progress: Progress) -
     return Artifact({MAIN: Program(signature, body)}, report)
 
 
+@reporting_faults("build")
 def _build_in_any_form(exported: Exported, options: Options, progress: Progress) -> _Build:
     """Build the tuned graph or, if the builder fails, progressively simpler ones.
 
@@ -140,7 +145,7 @@ def _build_in_any_form(exported: Exported, options: Options, progress: Progress)
     failures: list[tuple[Graph, StageFailure]] = []
     for form, changes in ((None, {}), *SAFER_FORMS):
         settings = dataclasses.replace(options, upstream=dataclasses.replace(options.upstream, **changes))
-        with progress.stage("lower"):
+        with progress.stage("lower"), reporting_faults("lower"):
             graph, toolchain = lower(exported, settings, tuned=form is None)
         if any(format_graph(graph) == format_graph(failed) for failed, _ in failures):
             continue  # This form changes nothing in this model.
@@ -171,7 +176,7 @@ def _build(
 ) -> _Build:
     refused: dict[fx.Node, Reason] = {}
     while True:
-        with progress.stage("lower"):
+        with progress.stage("lower"), reporting_faults("partition"):
             split = partition(graph, exported.ranges, options, refused)
         try:
             body, kernels = build_block(graph, split.stages, exported, toolchain, options.upstream, progress)
@@ -188,9 +193,10 @@ def _fp16_cost(exported: Exported, options: Options, toolchain: Toolchain, progr
     """Build the model with no quantization, for its cost alone. A failure costs only the comparison."""
     own = Progress("compare with FP16: ")
     try:
-        with own.stage("lower"):
+        with own.stage("lower"), reporting_faults("lower"):
             graph = lower_in_fp16(exported, options, toolchain)
-        return _build(graph, exported, toolchain, options, own).launches.cost
+        with reporting_faults("build", StageFailure):
+            return _build(graph, exported, toolchain, options, own).launches.cost
     except (StageFailure, TrtQuantError) as error:
         warn(f"the FP16 engine to compare with could not be built: {error}")
         return None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.checkpoints.preprocessors import find_tokenizer
+from trt_quant.common.faults import users_items
 from trt_quant.common.quiet import warn
 from trt_quant.data import media
 from trt_quant.data.example_inputs import (
@@ -62,7 +63,7 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         return _within_limits(_with_decoder_inputs(model, found), limits)
     if isinstance(data, Folder):
         data = (text for file in data.of_kind("text") for text in read_texts(file))
-    items = iter(data)
+    items = users_items(data)
     first = list(itertools.islice(items, 1))
     if not first or not _is_text(first[0]):
         return itertools.chain(first, items)

@@ -1,0 +1,42 @@
+"""Turns an unexpected failure of our own code into an error that names the stage and asks for a report."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from trt_quant.common.text import first_line
+from trt_quant.errors import TrtQuantError
+
+_Item = TypeVar("_Item")
+
+
+@contextlib.contextmanager
+def reporting_faults(stage: str, *expected: type[Exception]) -> Iterator[None]:
+    """Raise a `TrtQuantError` in place of any exception that is our fault. The innermost stage is named."""
+    import torch
+
+    try:
+        yield
+    # A warning is raised if the user's filter says so.
+    except (TrtQuantError, MemoryError, torch.OutOfMemoryError, Warning, *expected):
+        raise
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(frame.f_code is users_items.__code__ for frame in frames):
+            raise
+        raise TrtQuantError(
+            f"it failed unexpectedly, in {frames[-1].f_code.co_name} "
+            f"({type(error).__name__}: {first_line(error)})",
+            where=f"stage {stage!r}",
+            remedy="This is a bug in trt_quant. Please report it, with the traceback and the model.",
+        ) from error
+
+
+def users_items(items: Iterable[_Item]) -> Iterator[_Item]:
+    """Iterate over what the user gave. An exception that this raises is theirs, and reaches them as it is."""
+    # ``yield from`` would close their generator when we stop early.
+    for item in items:  # noqa: UP028
+        yield item
