@@ -22,15 +22,22 @@ _REMOVE = "Remove it, or save it again."
 def read_image(file: Path, mode: str) -> Any:
     """Return an upright PIL image in the mode, such as "RGB"."""
     require_packages("PIL", task="reading images", extra="media")
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageMode, ImageOps
 
     try:
         with Image.open(file) as opened:
             # Apply the EXIF orientation.
             image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):
+            sample = np.dtype(ImageMode.getmode(image.mode).typestr)
+            if sample.kind not in "bu":
+                raise TrtQuantError(
+                    f"its pixels are {sample.name}, and nothing says which value is white",
+                    where=str(file),
+                    remedy="Save it with 8 or 16 unsigned bits, or pass batches of tensors.",
+                )
+            if sample.itemsize == 2:
                 # Converting would clip 16 bits to 8, and not scale them.
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+                image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert(mode)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from trt_quant.data.example_inputs import longest_sequence
 from trt_quant.signature.shapes import Range
 
 _TOKENS_IN_A_BATCH = 512
+# A tokenizer takes hundreds of bytes for each character, also of what it truncates.
+_MOST_CHARACTERS = 2**16
+_PIECE = re.compile(rf".{{1,{_MOST_CHARACTERS}}}(?=\s|\Z)|.{{1,{_MOST_CHARACTERS}}}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ def text_batches(
                 yield {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return
     can_pad = tokenizer.pad_token is not None and "attention_mask" in (limits.names or accepted)
+    most = max(_MOST_CHARACTERS, 32 * longest)
+    is_left = getattr(tokenizer, "truncation_side", None) == "left"
+    texts = (text[-most:] if is_left else text[:most] for text in texts)
     for group in _in_groups(texts, limits.rows.max if can_pad else 1):
         encoded = tokenizer(group, truncation=True, max_length=longest, return_attention_mask=True)
         if can_pad:
@@ -57,8 +64,10 @@ def _windows(tokenizer: Any, texts: Iterable[str], length: int) -> Iterator[list
     begins = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
     start = [tokenizer.bos_token_id] if begins and length > 1 else []
     step, pending = length - len(start), []
-    for index, text in enumerate(texts):
-        pending += tokenizer("\n" * bool(index) + text, add_special_tokens=False).input_ids
+    lines = ("\n" * bool(index) + text for index, text in enumerate(texts))
+    # A long line is cut before a space, where tokenizers split too.
+    for piece in (match[0] for line in lines for match in _PIECE.finditer(line)):
+        pending += tokenizer(piece, add_special_tokens=False).input_ids
         whole = len(pending) - len(pending) % step
         yield from (start + pending[offset : offset + step] for offset in range(0, whole, step))
         pending = pending[whole:]
