@@ -1,9 +1,14 @@
 """From a float checkpoint and a file of texts to an engine, its verification and its quality."""
 
 import json
+import shutil
 import zipfile
 
 import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
 
 import trt_quant
 from tests.cli.test_compile import HERE
@@ -81,6 +86,27 @@ def test_a_mistake_gets_one_line(folder, flags, message, monkeypatch):
     monkeypatch.chdir(folder)
     error = error_of("evaluate", "m.trtq", "float", "--data", "unseen.txt", *flags)
     assert (message in error, error.count("\n")) == (True, 1), error
+
+
+@pytest.mark.parametrize("data", ["images", "images/a.png", "x.safetensors"])
+def test_images_and_tensors_are_data_too(checkpoint, tmp_path, data):
+    source = tmp_path / "vit"
+    shutil.copytree(checkpoint("vit"), source)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(source)
+    (tmp_path / "images").mkdir()
+    Image.new("RGB", (20, 20), "red").save(tmp_path / "images" / "a.png")
+    save_file({"pixel_values": torch.randn(1, 3, 16, 16)}, tmp_path / "x.safetensors")
+    assert run_json("evaluate", source, source, "--data", tmp_path / data)["predictions"] == 1
+
+
+def test_a_text_field_can_be_named(folder, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"version": "1.1", "data": [{"context": SENTENCES[0]}]}))
+    command = ("evaluate", folder / "float", folder / "float", "--data", tmp_path)
+    assert "version, data.context" in error_of(*command)
+    found = run_json(*command, "--text-field", "data.context")
+    assert found["predictions"] == len(tokenizer()(SENTENCES[0]).input_ids)
+    flags = ("--quantize", "w8a8", "--calibration", tmp_path / "a.json", "--text-field", "typo")
+    assert "no text in a field 'typo'" in error_of("compile", folder / "float", "-o", tmp_path / "x", *flags)
 
 
 def test_activations_need_calibration_data(folder):

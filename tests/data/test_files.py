@@ -1,5 +1,6 @@
 """Data files as people save them."""
 
+import copy
 import json
 
 import numpy as np
@@ -13,13 +14,14 @@ from safetensors.torch import save_file
 from tests.helpers.checkpoints import tiny
 from tests.helpers.language_models import causal, tokenizer
 from trt_quant import TrtQuantError, TrtQuantWarning, from_pretrained
-from trt_quant.data.calibration import batches_for
+from trt_quant.data.calibration import batches_for, with_text_field
 from trt_quant.data.files import open_data
 from trt_quant.data.text import BatchLimits
 from trt_quant.signature.shapes import Range
 
 TEXTS = ("Un café, s'il vous plaît.", "Two\u2028parts.")
 RECORDS = [{"id": "a", "Text": text, "label": 1} for text in TEXTS]
+CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
 
 
 def batches(model, data, limits=BatchLimits()):  # noqa: B008
@@ -43,8 +45,7 @@ def test_texts(tmp_path, name, content, encoding):
 
 
 def test_chats_and_exchanges(tmp_path):
-    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
-    records = [{"messages": chat}, chat, {"completion": "So.", "prompt": "Why?"}]
+    records = [{"messages": CHAT}, CHAT, {"completion": "So.", "prompt": "Why?"}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert open_data(tmp_path / "a.jsonl") == ("Why?\nSo.",) * 3
 
@@ -60,7 +61,7 @@ def test_chats_and_exchanges(tmp_path):
         (
             "a.jsonl",
             b'{"text": "a"}\n\n{"en": "a", "de": "b"}',
-            "line 3, there is no field 'text', and any of en, de",
+            "line 3, there is no field 'text', .*--text-field.*: en, de",
         ),
         ("a.jsonl", b'{"id": "a7"}', "no other field holds one"),
         ("a.jsonl", b'{"text": 5}', "5 is no text"),
@@ -75,11 +76,97 @@ def test_a_bad_text_file(tmp_path, name, content, message):
         open_data(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("record", "field", "texts"),
+    [
+        (
+            {"version": "1.1", "data": [{"parts": [{"context": "A."}, {"context": "B."}]}]},
+            "data.parts.context",
+            "AB",
+        ),
+        ({"model": "gpt-4", "conversations": [{"from": "human", "value": "A."}]}, "conversations.value", "A"),
+        (
+            {"conversation_id": "ab12", "conversation": [{"role": "user", "content": "A."}]},
+            "conversation",
+            "A",
+        ),
+        ({"split": "train", "translation": {"en": "A.", "de": "B."}}, "translation.de", "B"),
+        ({"source": "Good day.", "target": "B."}, "target", "B"),
+        ({"title": "T", "lines": ["A.", None, "B."]}, "lines", "AB"),
+        ({"document": {"title": "T", "body": "A."}}, "document.body", "A"),
+    ],
+)
+def test_a_record_with_several_texts_lists_its_fields_and_gives_the_one_named(tmp_path, record, field, texts):
+    (file := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    texts = [f"{letter}." for letter in texts]
+    assert list(open_data(file, field)) == texts
+    for data in (file, tmp_path, [record]):
+        with pytest.raises(TrtQuantError, match=f"text_field=.* {field}"):
+            batches(causal(), data)
+        with pytest.raises(TrtQuantError, match=f"no text in a field 'typo'.* {field}"):
+            batches(causal(), with_text_field(data, "typo"))
+        (batch,) = batches(causal(), with_text_field(data, field))
+        assert tokenizer().decode(batch["input_ids"][0]) == "\n".join(texts)
+
+
+def test_a_record_with_one_text_needs_no_name(tmp_path):
+    records = [{"id": "7", "source": "wiki", "body": "Why?\nSo.", "scores": {"a": [1]}}, {"dialogue": CHAT}]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    assert open_data(tmp_path / "a.json") == ("Why?\nSo.",) * 2
+    with pytest.raises(TrtQuantError, match=r"a\.txt: a text field applies to JSON records only"):
+        open_data(tmp_path / "a.txt", "body")
+
+
+@pytest.mark.parametrize(
+    "line", ["the night train was late " * 6000, "x" * 150_000], ids=["words", "no space"]
+)
+def test_a_long_line_is_tokenized_in_pieces(line):
+    lengths = []
+
+    class Watched(type(tokenizer())):
+        def __call__(self, text, **options):
+            lengths.extend(map(len, [text] if isinstance(text, str) else text))
+            return super().__call__(text, **options)
+
+    watched = copy.copy(tokenizer())
+    watched.__class__, limits = Watched, BatchLimits()
+    found = [batch["input_ids"].flatten() for batch in batches_for(causal(), [line], watched, limits)]
+    assert torch.cat(found).tolist() == tokenizer()(line).input_ids
+    (batch,) = batches_for(tiny("bert", max_position_embeddings=64), [line], watched, limits)
+    assert batch["input_ids"][0].tolist() == tokenizer()(line).input_ids[:64]
+    assert max(lengths) < len(line) / 2
+
+
+def test_linked_folders_count_once_and_what_is_left_out_is_named(tmp_path):
+    for name in ("data/cat/a.png", "data/cat/b.heic", "elsewhere/c.png", "beside/d.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    links = {"data/dog": "elsewhere", "elsewhere/back": "data", "data/up": ".", "data/twin": "elsewhere"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    with pytest.warns(TrtQuantWarning, match=r"not read: b\.heic"):
+        files = open_data(tmp_path / "data").of_kind("images")
+    assert files == [tmp_path / "data/cat/a.png", tmp_path / "data/dog/c.png"]
+    (tmp_path / "data/bird").symlink_to(tmp_path / "unmounted")
+    with pytest.warns(TrtQuantWarning, match="bird can't be opened"):
+        open_data(tmp_path / "data")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_an_image_with_no_known_white_is_refused(vit, tmp_path, dtype):
+    Image.fromarray(np.ones((16, 16), dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(TrtQuantError, match=rf"a\.tif: its pixels are {dtype}"):
+        batches(vit, tmp_path)
+
+
 def test_a_large_file_is_cut_with_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr("trt_quant.data.files._LARGEST_TEXT", 40)
     (tmp_path / "a.jsonl").write_text('{"text": "seven"}\n' * 5)
     with pytest.warns(TrtQuantWarning, match="only its first"):
         assert open_data(tmp_path / "a.jsonl") == ("seven",) * 2
+    (tmp_path / "a.json").write_text(json.dumps(["seven"] * 9))
+    with pytest.raises(TrtQuantError, match="one JSON value of more than"):
+        open_data(tmp_path / "a.json")
 
 
 def test_a_causal_models_texts_are_one_stream_however_they_come(tmp_path):

@@ -14,6 +14,7 @@ from trt_quant.checkpoints import from_pretrained
 from trt_quant.common.context import collecting_rarely, isolated
 from trt_quant.common.faults import reporting_faults
 from trt_quant.common.installed import require_packages
+from trt_quant.data.calibration import with_text_field
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.quantization.recipe import Recipe
@@ -30,6 +31,7 @@ def compile_language_model(
     max_length: int | None = None,
     tokenizer: Any = None,
     calibration: Any = None,
+    text_field: str | None = None,
     min_sqnr_db: float | None = None,
     target: TargetSpec = None,
     growing_cache: bool = False,
@@ -46,13 +48,14 @@ def compile_language_model(
             the model's limit.
         tokenizer: The default is the checkpoint's.
         calibration: Texts or other data, as for `quantize`.
+        text_field: As for `quantize`.
         min_sqnr_db: The budget of "auto", as for `quantize`.
         target: As for `compile`.
         growing_cache: Use a KV cache that grows with each step, instead of a static one.
         processor: The feature extractor or image processor. The default is the checkpoint's.
         settings: `require_native` and Torch-TensorRT's settings, as for `compile`.
     """
-    recipe = Recipe.parse(quantize, calibration, min_sqnr_db)
+    recipe = Recipe.parse(quantize, with_text_field(calibration, text_field), min_sqnr_db)
     batch = _up_to(max_batch, "max_batch", opt=1)
     length = None if max_length is None else _up_to(max_length, "max_length", DEFAULT_LENGTH.opt)
     if own := sorted(settings.keys() & {"inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes"}):

@@ -52,6 +52,7 @@ def compile(
         str | None,
         Option(metavar="DATA", help=f"Calibration data: {options.DATA}"),
     ] = None,
+    text_field: options.TextField = None,
     min_sqnr_db: Annotated[
         float | None,
         Option(metavar="DB", help="For auto: the lowest SQNR of any output. The default is 30."),
@@ -96,7 +97,9 @@ def compile(
     data = None if calibration is None else as_path(calibration)
     recipe = Recipe.parse(quantize, data, min_sqnr_db, keeps_type=dtype is not None)
     if recipe and data:
-        recipe = dataclasses.replace(recipe, data=open_data(data))
+        recipe = dataclasses.replace(recipe, data=open_data(data, text_field))
+    elif text_field is not None:
+        raise TrtQuantError("--text-field applies only to --calibration", remedy="Leave it out.")
     if recipe and is_program(source):
         raise TrtQuantError(
             "--quantize applies to checkpoints only",

@@ -30,6 +30,7 @@ def evaluate(
     ],
     source: Annotated[str, Argument(metavar="SOURCE", help="The float checkpoint's folder or Hub name.")],
     data: Annotated[str, Option("--data", metavar="DATA", help=f"Evaluation data: {options.DATA}")],
+    text_field: options.TextField = None,
     simulate: Annotated[
         bool, Option("--simulate", help="Evaluate the network on the CPU, as it does where there is no GPU.")
     ] = False,
@@ -53,7 +54,7 @@ def evaluate(
             can_simulate = Manifest.read(archive).can_simulate
     if is_program(source):
         raise TrtQuantError("a .pt2 file is no reference", where=source, remedy="Pass the float checkpoint.")
-    samples, dtype = open_data(data), dtype and parse_dtype(dtype)
+    samples, dtype = open_data(data, text_field), dtype and parse_dtype(dtype)
     if html is not None and check_writable(html).exists():
         for other in (path for path in (file, data) if os.path.samefile(as_path(path), as_path(html))):
             raise TrtQuantError(

@@ -50,4 +50,8 @@ Inputs = Annotated[
         help="An input, such as x=1..8,3,224,224:float16; repeat it for each. Replaces the default inputs.",
     ),
 ]
+TextField = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The field with the text in JSON records, such as body or translation.en."),
+]
 Details = Annotated[bool, Option("--details", help="Print the whole tables, not the summary.")]

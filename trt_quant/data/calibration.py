@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.faults import users_items
@@ -22,7 +23,8 @@ from trt_quant.data.example_inputs import (
     random_tensor,
     read_tensors,
 )
-from trt_quant.data.files import Folder, TensorFile, open_data, read_texts, text_of
+from trt_quant.data.files import Folder, TensorFile, open_data, read_texts
+from trt_quant.data.records import holds_text, is_chat, texts_of
 from trt_quant.data.running import FloatProducts, blaming
 from trt_quant.data.text import BatchLimits, text_batches
 from trt_quant.errors import TrtQuantError
@@ -62,17 +64,32 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         )
         return _within_limits(_with_decoder_inputs(model, found), limits)
     if isinstance(data, Folder):
-        data = (text for file in data.of_kind("text") for text in read_texts(file))
+        field = data.text_field
+        data = (text for file in data.of_kind("text") for text in read_texts(file, field))
     items = users_items(data)
     first = list(itertools.islice(items, 1))
-    if not first or not _is_text(first[0]):
+    if not first or not _is_text(first[0], kind):
         return itertools.chain(first, items)
     if kind != "text":
         raise _wrong_kind(model, f"takes {kind}, not text" if kind else "is no text model of transformers")
     if (tokenizer := find_tokenizer(model) if tokenizer is None else tokenizer) is None:
         raise _wrong_kind(model, "has no tokenizer, so it can't take text")
-    found = text_batches(model, tokenizer, _texts(itertools.chain(first, items)), limits)
+    found = text_batches(model, tokenizer, _texts(itertools.chain(first, items), None), limits)
     return _within_limits(_with_decoder_inputs(model, found), limits)
+
+
+def with_text_field(data: Any, field: str | None) -> Any:
+    """Return the data, with the texts in the field that the user names in place of its records."""
+    if field is None:
+        return data
+    if not isinstance(field, str):
+        raise TrtQuantError(f"`text_field` is {field!r:.40}", remedy="Pass the name of a field.")
+    if isinstance(data, os.PathLike):
+        return open_data(data, field)
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        remedy = "Pass a list of records or a pathlib.Path of a file, or leave it out."
+        raise TrtQuantError(f"`text_field` applies to records, and the data is {data!r:.40}", remedy=remedy)
+    return _texts([data] if isinstance(data, Mapping) else users_items(data), field)
 
 
 def stand_in_batches(model: Any, tokenizer: Any, shapes: Shapes) -> Iterable[Any]:
@@ -90,24 +107,28 @@ def stand_in_batches(model: Any, tokenizer: Any, shapes: Shapes) -> Iterable[Any
     return [{name: random_tensor(name, spec, vocabulary, generator) for name, spec in specs.items()}]
 
 
-def _is_text(item: Any) -> bool:
+def _is_text(item: Any, kind: str | None) -> bool:
     """Whether it is a text, or what a dataset or a `DataLoader` of texts yields."""
     if isinstance(item, Mapping):
-        return not any(isinstance(value, Tensor) and value.dim() > 1 for value in item.values()) and any(
-            _is_text(value) for value in item.values()
-        )
+        # A text model's records may hold labels. Any other model's tensors are its inputs.
+        ranks = [one.dim() for one in pytree.tree_leaves(dict(item)) if isinstance(one, Tensor)]
+        return holds_text(item) and not any(rank > 1 or kind != "text" for rank in ranks)
     is_several = isinstance(item, list | tuple) and bool(item)
-    return isinstance(item, str) or (is_several and all(isinstance(one, str) for one in item))
+    return (
+        isinstance(item, str) or is_chat(item) or (is_several and all(isinstance(one, str) for one in item))
+    )
 
 
-def _texts(items: Iterable[Any]) -> Iterator[str]:
+def _texts(items: Iterable[Any], field: str | None) -> Iterator[str]:
     for index, item in enumerate(items):
-        if isinstance(item, Mapping) and isinstance(item.get("text"), list):
+        if field is None and isinstance(item, Mapping) and isinstance(item.get("text"), list):
             item = item["text"]
+        records = item if isinstance(item, list | tuple) and not is_chat(item) else [item]
         try:
-            texts = list(map(text_of, item if isinstance(item, list | tuple) else [item]))
+            texts = [text for record in records for text in texts_of(record, field)]
         except TrtQuantError as error:
-            raise TrtQuantError(error.cause, where=f"text {index}", remedy="Pass a list of texts.") from None
+            remedy = error.remedy or "Pass a list of texts."
+            raise TrtQuantError(error.cause, where=f"text {index}", remedy=remedy) from None
         yield from (text for text in texts if text.strip())
 
 

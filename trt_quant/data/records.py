@@ -1,0 +1,96 @@
+"""Finds the text in a record of a data set, or says which fields could be named."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trt_quant.errors import TrtQuantError
+
+_TEXT_FIELDS = ("text", "content", "sentence", "document", "messages")
+_NO_TEXTS = ("id", "uuid", "label", "url", "language")
+_EXCHANGES = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("instruction", "input", "output"),
+    ("instruction", "output"),
+)
+_MOST_LISTED = 20
+
+
+def texts_of(record: Any, field: str | None) -> list[str]:
+    """Return the record's text, or else every text at `field`, a path such as "data.paragraphs.context"."""
+    if field is None:
+        return [_text_of(record)]
+    found = [value for path, value in _fields(record) if _plain(path) == _plain(field)]
+    if not found:
+        raise _name_one(f"there is no text in a field {field!r}", record)
+    return [_text_of(value or "") for value in found]
+
+
+def is_chat(value: Any) -> bool:
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(one, Mapping) and {"role", "content"} <= one.keys() for one in value)
+
+
+def holds_text(record: Any) -> bool:
+    return any(value is not None for _, value in _fields(record))
+
+
+def _text_of(record: Any) -> str:
+    """Return the text of a string, a chat, or an object with a known field or with no text but one."""
+    if isinstance(record, str):
+        # JSON can hold lone surrogates, which no tokenizer takes.
+        return record.encode(errors="replace").decode()
+    if is_chat(record):
+        return "\n".join(_text_of(message["content"] or "") for message in record)
+    if not isinstance(record, Mapping):
+        raise TrtQuantError(f"{json.dumps(record, default=repr):.40} is no text")
+    fields = {_plain(name): value for name, value in record.items()}
+    if name := next((name for name in _TEXT_FIELDS if name in fields), None):
+        if isinstance(fields[name], Mapping):
+            # Its error would list paths that start within this field.
+            try:
+                return _text_of(fields[name])
+            except TrtQuantError:
+                raise _name_one(f"the field {name!r} holds no single text", record) from None
+        return _text_of("" if fields[name] is None else fields[name])
+    holders = tuple(name for name, one in fields.items() if holds_text(one) and not _is_metadata(name, one))
+    texts = {name for name in holders if isinstance(fields[name], str) or is_chat(fields[name])}
+    names = next((names for names in _EXCHANGES if texts >= set(names)), holders)
+    if not (names in _EXCHANGES or len(names) == 1) or not texts >= set(names):
+        found = "the text could be in another" if holders else "no other field holds one"
+        raise _name_one(f"there is no field 'text', and {found}", record)
+    return "\n".join(_text_of(fields[name]) for name in names if fields[name])
+
+
+def _is_metadata(name: str, value: Any) -> bool:
+    # A source may be a site's name, or the text to translate.
+    return isinstance(value, str) and (
+        name in _NO_TEXTS or (name == "source" and value.isascii() and " " not in value)
+    )
+
+
+def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each string, chat and null at any depth. The items of a list share its path."""
+    if value is None or isinstance(value, str) or is_chat(value):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for name, one in value.items():
+            yield from _fields(one, f"{path}.{name}" if path else str(name))
+    elif isinstance(value, list | tuple):
+        for one in value:
+            yield from _fields(one, path)
+
+
+def _plain(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+def _name_one(cause: str, record: Any) -> TrtQuantError:
+    paths = list({path: None for path, value in _fields(record) if path and value is not None})
+    listed = ", ".join(paths[:_MOST_LISTED]) + ", ..." * (len(paths) > _MOST_LISTED)
+    remedy = f"Name one of its fields with --text-field, or text_field= in Python: {listed}."
+    return TrtQuantError(cause, remedy=remedy if paths else None)
