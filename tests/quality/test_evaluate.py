@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,6 +17,8 @@ from tests.helpers.language_models import causal, encoder_decoder, tokenizer
 from tests.helpers.pretrained import SENTENCES
 from tests.helpers.support import Function, build, decibels, mlp
 from trt_quant import TrtQuantError, evaluate, quantize
+from trt_quant.data.batches import Batch
+from trt_quant.quality.noise import Baseline
 
 
 def disturbed(model):
@@ -153,6 +156,74 @@ def test_labels_in_a_tuple_are_dropped_too():
     quality = evaluate(other, model, [(x, torch.zeros(40, dtype=torch.int64))])
     agreeing = model(x)[0].argmax(-1) == other(x)[0].argmax(-1)
     assert quality.top1_agreement == pytest.approx(float(agreeing.float().mean()))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_loss"),
+    [("gloss_logits", False), ("predicted_loss", False), ("loss", True), ("aux_loss", True)],
+)
+def test_only_a_loss_is_left_out(name, is_loss):
+    def model(sign):
+        return Function(lambda _, x: {"features": x, name: sign * (x.sum() if is_loss else x)})
+
+    found = evaluate(model(-1), model(1), torch.randn(4, 8)).sqnr_db
+    assert found == (math.inf if is_loss else pytest.approx(-20 * math.log10(2)))
+
+
+class Laid(nn.Module):
+    """Its output has 4 features, as many as the tokens, and `noise` in the padding."""
+
+    def __init__(self, layout, noise):
+        super().__init__()
+        self.layout, self.noise = layout, noise
+
+    def forward(self, x, attention_mask):
+        return {
+            "main": x[:, 0],
+            "other": self.layout(x.where(attention_mask[..., None] == 1, x + self.noise)),
+        }
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda x: x,
+        lambda x: x[..., 0],
+        lambda x: x.mT,
+        lambda x: x.transpose(0, 1),
+        lambda x: x.flatten(0, 1),
+        lambda x: (x @ x.mT).unsqueeze(1),
+    ],
+    ids=["features", "scores", "channels first", "tokens first", "flat", "attention"],
+)
+def test_padding_counts_in_no_layout(layout):
+    batch = torch.randn(2, 4, 4), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+    reference, other = Laid(layout, torch.nan), Laid(layout, 5.0)
+    assert evaluate(other, reference, [batch]).sqnr_db == math.inf
+    assert Baseline(reference, [Batch(batch, {})]).noise(other) == 0
+
+
+def test_an_embedding_as_wide_as_the_batch_is_long_has_no_padding():
+    x, mask = torch.randn(2, 4, 4), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+    reference, other = (Laid(lambda x: x.sum(1), noise) for noise in (0.0, 0.1))
+    wanted = decibels(reference(x, mask)["other"], other(x, mask)["other"])
+    assert evaluate(other, reference, [(x, mask)]).sqnr_db == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["answers", "speech"])
+def test_a_padded_batch_measures_as_its_rows_do_alone(kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    if kind == "answers":
+        config = transformers.BertConfig(**sizes, output_attentions=True, attn_implementation="eager")
+        model, rows, lengths = transformers.BertForQuestionAnswering(config), IDS, (12, 5)
+    else:
+        config = transformers.Wav2Vec2Config(**sizes, conv_dim=[8] * 7, feat_extract_norm="layer")
+        model, rows, lengths = transformers.Wav2Vec2ForCTC(config), torch.randn(2, 4000), (4000, 1500)
+    other, mask = disturbed(model), (torch.arange(lengths[0]) < torch.tensor(lengths)[:, None]).long()
+    padded = evaluate(other, model, [(rows, mask)])
+    alone = evaluate(other, model, [row[None, :length] for row, length in zip(rows, lengths, strict=True)])
+    assert (padded.sqnr_db, padded.cosine) == pytest.approx((alone.sqnr_db, alone.cosine), rel=1e-4)
+    assert padded.predictions == alone.predictions
 
 
 def test_a_tokenizers_name_is_refused():

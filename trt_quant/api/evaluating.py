@@ -17,7 +17,7 @@ from trt_quant.common.context import isolated
 from trt_quant.common.gpu import require_gpu
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import Batch, each_batch, without_labels
-from trt_quant.data.calibration import batches_for
+from trt_quant.data.calibration import batches_for, with_text_field
 from trt_quant.data.running import blaming, float_type_of, run, score_of
 from trt_quant.data.text import BatchLimits
 from trt_quant.detection.borrowing import borrowed, unwrap
@@ -38,9 +38,12 @@ def evaluate(
     simulate: bool = False,
     metric: Callable[[Any], float] | None = None,
     tokenizer: Any = None,
+    text_field: str | None = None,
     max_batches: int | None = None,
 ) -> Quality:
     """Measure how close a model's outputs stay to the reference's, by the measures that fit them.
+
+    Each model runs on the device that it is on, and the batches are moved there.
 
     Args:
         model: A module, quantized or not, or a compiled one.
@@ -49,6 +52,7 @@ def evaluate(
         simulate: Evaluate a compiled model's networks on the CPU, instead of running its plans.
         metric: Gets each of the two models, to call, and returns a score.
         tokenizer: For texts. The default is the one beside the reference's weights.
+        text_field: As for `quantize`.
         max_batches: Stop after so many. The default is all of the data.
 
     Raises:
@@ -56,7 +60,7 @@ def evaluate(
     """
     _check_arguments(model, reference, data, metric, max_batches)
     check_tokenizer(tokenizer)
-    signature = None
+    data, signature = with_text_field(data, text_field), None
     if isinstance(model, CompiledModule):
         signature = entry_point(artifact_of(model)).signature
         if not simulate:
@@ -68,11 +72,12 @@ def evaluate(
         for index, given in enumerate(itertools.islice(batches, max_batches)):
             progress.detail(f"batch {index + 1}")
             batch = without_labels(given, reference)
+            its_own = batch.for_type(float_type_of(reference))
             with blaming(index, "the reference"):
-                expected = run(reference, batch.for_type(float_type_of(reference)))
+                expected = run(reference, its_own)
             with blaming(index):
                 actual = _output(model, batch, signature, simulate)
-            measures.add(index, batch, expected, actual)
+            measures.add(index, its_own, expected, actual)
         quality = measures.result()
     if metric is None:
         return quality

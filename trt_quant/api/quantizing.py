@@ -14,7 +14,8 @@ from trt_quant.common.context import isolated
 from trt_quant.common.files import FilePath, check_writable
 from trt_quant.common.quiet import warn
 from trt_quant.data.batches import Batch, each_batch, without_labels
-from trt_quant.data.calibration import batches_for, stand_in_batches
+from trt_quant.data.calibration import batches_for, stand_in_batches, with_text_field
+from trt_quant.data.padding import tokens_of
 from trt_quant.data.running import float_type_of
 from trt_quant.data.text import BatchLimits
 from trt_quant.detection.borrowing import borrowed, unwrap
@@ -46,6 +47,7 @@ def quantize(
     min_score: float | None = None,
     min_sqnr_db: float | None = None,
     tokenizer: Any = None,
+    text_field: str | None = None,
 ) -> nn.Module:
     """Return a quantized copy of a float model, which runs in PyTorch and compiles.
 
@@ -65,6 +67,7 @@ def quantize(
         min_sqnr_db: For "auto": how close every output must stay to the float model's. The default is 30,
             or no limit if there is a `metric`.
         tokenizer: For texts. The default is the one beside the model's weights.
+        text_field: For records: the field with the text. Dots lead into nested ones, as in "translation.en".
 
     Raises:
         TrtQuantError: With the module or batch, the cause and the remedy. The model is never changed.
@@ -72,6 +75,7 @@ def quantize(
     check_tokenizer(tokenizer)
     if callable(data) and not isinstance(data, Iterable) and isinstance(model, nn.Module):
         data = record_calls(model, data, type(model).__name__)
+    data = with_text_field(data, text_field)
     request = Recipe.parse(
         "" if recipe is None else recipe, data, min_sqnr_db, metric=metric, min_score=min_score
     )
@@ -144,9 +148,8 @@ def autoquant(
             check_writable(save_choice)
         if choice is None:
             budget = Budget.read(min_sqnr_db, metric, min_score)
-            quantized = quantize_smallest(
-                model, weights, list(each_batch(batches)), budget, target, save_choice
-            )
+            inputs = [without_labels(batch, unwrap(model)) for batch in each_batch(batches)]
+            quantized = quantize_smallest(model, weights, inputs, budget, target, save_choice)
         elif any(argument is not None for argument in (batches, min_sqnr_db, metric, min_score)):
             raise TrtQuantError(
                 "a saved `choice` is applied as it is, so batches and a budget would have no effect",
@@ -167,6 +170,7 @@ def _first_batches(model: nn.Module, batches: Iterable[Any], most_tokens: int) -
             warn(f"only the first {used} of the data are used.")
             break
         read.append(without_labels(batch, model).for_type(float_type_of(model)))
-        ids = batch.kwargs.get("input_ids")
-        tokens += ids.numel() if isinstance(ids, Tensor) else 0
+        if isinstance(ids := batch.kwargs.get("input_ids"), Tensor):
+            real = tokens_of(model, batch).get("input")
+            tokens += int(real.mask.sum()) if real and "input_ids" in real.inputs else ids.numel()
     return read

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.quiet import warn
 from trt_quant.errors import TrtQuantError
 
 _REMEDY = "Pass a list of batches, each a tuple of inputs or a dict of them."
 _LABELS = ("label", "labels")
+_SWITCHES = ("bool | None", "typing.Optional[bool]", "Optional[bool]")
 
 
 class Batch(NamedTuple):
@@ -59,13 +61,49 @@ def without_labels(batch: Batch, model: nn.Module) -> Batch:
     """Drop the labels that a `DataLoader` yields beside the inputs."""
     parameters = inspect.signature(model.forward).parameters.values()
     args, kwargs = batch
-    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    by_place = [one for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     if not any(one.kind == one.VAR_POSITIONAL for one in parameters):
-        args = args[: len(names)]
+        args = args[: len(by_place)]
     needed = {one.name for one in parameters if one.default is one.empty}
     # An encoder-decoder makes its decoder's input from the labels.
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         needed |= set() if "decoder_input_ids" in kwargs else {"labels"}
-    if 1 < len(args) <= len(names) and names[len(args) - 1] in set(_LABELS) - needed:
+    # Labels come last, perhaps with an index behind them.
+    while 1 < len(args) <= len(by_place) and (last := by_place[len(args) - 1]).name not in needed:
+        if not _are_labels(args[-1], last, args[:-1]):
+            break
         args = args[:-1]
     return Batch(args, {name: v for name, v in kwargs.items() if name not in _LABELS or name in needed})
+
+
+def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...]) -> bool:
+    """Whether a tuple's item has an entry for each row, and can't be meant for the parameter in its place."""
+    name = parameter.name
+    inputs = [one for one in pytree.tree_leaves(before) if isinstance(one, Tensor) and one.dim()]
+    if name in _LABELS or not (
+        inputs and isinstance(value, Tensor) and value.shape[:1] == inputs[0].shape[:1]
+    ):
+        return name in _LABELS
+    if isinstance(parameter.default, bool) or str(parameter.annotation) in _SWITCHES:
+        return True
+    if name in ("token_type_ids", "position_ids"):
+        return value.dim() < inputs[0].dim()
+    if "mask" not in name or _can_be_mask(value, inputs):
+        return False
+    # Class numbers are so usual that they need no word.
+    if value.dim() > 1 or value.is_floating_point():
+        warn(f"a batch's last item is taken for labels, since it does not fit `{name}`. A dict can name it.")
+    return True
+
+
+def _can_be_mask(value: Tensor, inputs: list[Tensor]) -> bool:
+    """A mask holds no class numbers, and spans positions, not just the rows or the classes."""
+    if not value.is_floating_point() and not ((value == 0) | (value == 1)).all():
+        return False
+    if value.dim() == 1:
+        # One sequence, with no axis for rows.
+        is_sequence = inputs[0].dim() == 2 and inputs[0].is_floating_point() and value.dtype == torch.bool
+        return is_sequence or inputs[0].dim() == 1
+    if value.dim() > 2 or value.dtype == torch.bool or value.isinf().any():
+        return True
+    return any(value.shape[1] in one.shape[1:] for one in inputs if one.dim() < 4)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trt_quant.data.batches import Batch
+from trt_quant.data.padding import Padding, named_inputs, tokens_of, without_padding
 from trt_quant.data.running import float_outputs
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.noise import check_sound, decibels, error_energy, no_output, signal_energy
@@ -29,6 +30,7 @@ class Measures:
 
     def __init__(self, reference: nn.Module, *, is_causal: bool) -> None:
         self._reference, self._is_causal = reference, is_causal
+        self._padding = Padding(reference)
         self._vocabularies = {
             one.num_embeddings for one in reference.modules() if isinstance(one, nn.Embedding)
         }
@@ -39,36 +41,34 @@ class Measures:
         self._predictions = self._next_tokens = 0
 
     def add(self, index: int, batch: Batch, expected_output: Any, actual_output: Any) -> None:
-        expected = {name: one for name, one in float_outputs(expected_output).items() if "loss" not in name}
+        expected = {n: one for n, one in float_outputs(expected_output).items() if not _is_loss(n, one)}
+        real = self._padding.real_parts(batch, expected)
+        expected = {name: without_padding(one, real.get(name)) for name, one in expected.items()}
         check_sound(expected, index)
         if not expected:
             raise no_output(self._reference)
         named = (name for part in ("logits", "sentence_embedding") for name in expected if part in name)
         main = next(named, next(iter(expected)))
         pairs = _paired(expected, float_outputs(actual_output), main, index)
-        inputs = dict(zip(inspect.signature(self._reference.forward).parameters, batch.args, strict=False))
-        inputs |= batch.kwargs
+        pairs = {name: (one, without_padding(other, real.get(name))) for name, (one, other) in pairs.items()}
         for name, (wanted, got) in pairs.items():
-            mask = self._mask(inputs, name)
-            if mask is not None and wanted.dim() > 2 and wanted.shape[:2] == mask.shape and not mask.all():
-                wanted, got = wanted[mask], got[mask]
             self._signal[name] += signal_energy(wanted)
             self._noise[name] += error_energy(wanted, got)
         wanted, got = (torch.atleast_2d(one.unsqueeze(-1) if one.dim() == 1 else one) for one in pairs[main])
-        mask = self._mask(inputs, main)
-        mask = mask if mask is not None and wanted.dim() == 3 and wanted.shape[:2] == mask.shape else None
+        # Padding along a later axis than the second stays as zeros.
+        is_by_row = main in real and real[main].dim() > 1 and real[main].shape[2:].numel() == 1
+        mask = real[main].flatten(1).expand(wanted.shape[:2]) if is_by_row else None
+        inputs = named_inputs(self._reference, batch)
+        are_tokens = ("last_hidden_state" in main and "input_ids" in inputs) or any(
+            wanted.shape[:-1] == tokens.mask.shape for tokens in tokens_of(self._reference, batch).values()
+        )
         are_logits = self._are_logits(main, wanted, inputs)
         ids = inputs.get("input_ids") if self._is_causal and are_logits else None
         for row in range(len(wanted)):
             kept = slice(None) if mask is None else mask[row]
             one, other = wanted[row][kept].float(), got[row][kept].float()
             if one.numel():
-                is_text = "last_hidden_state" in main and "input_ids" in inputs
-                found = (
-                    _of_logits(one, other)
-                    if are_logits
-                    else _of_features(one, other, is_text or mask is not None)
-                )
+                found = _of_logits(one, other) if are_logits else _of_features(one, other, are_tokens)
                 self._add_sample(one, other, found)
                 if ids is not None and ids.shape == wanted.shape[:2]:
                     self._add_next_tokens(ids[row][kept], one, other)
@@ -81,28 +81,6 @@ class Measures:
             means[name] = float(torch.tensor(self._sums[name] / self._next_tokens, dtype=torch.float64).exp())
         noise = max(self._noise[name] / signal for name, signal in self._signal.items() if signal)
         return Quality(decibels(noise), predictions=self._predictions, samples=self._samples, **means)
-
-    def _mask(self, inputs: Mapping[str, Any], output: str) -> Tensor | None:
-        """Return the mask of an output's tokens that are not padding."""
-        config = getattr(self._reference, "config", None)
-        ids, padding = inputs.get("decoder_input_ids"), getattr(config, "pad_token_id", None)
-        labels = inputs.get("labels") if getattr(config, "is_encoder_decoder", False) else None
-        if "encoder_" in output:
-            mask = inputs.get("attention_mask")
-        elif inputs.get("decoder_attention_mask") is not None:
-            mask = inputs["decoder_attention_mask"]
-        elif ids is not None:
-            # The decoder may start with the padding token.
-            mask = None if padding is None else (ids != padding) | (torch.arange(ids.shape[-1]) == 0)
-        elif isinstance(labels, Tensor):
-            # Collators pad labels with a negative number, and tokenizers with their own token.
-            is_end = padding == getattr(config, "eos_token_id", None)
-            mask = (labels >= 0) & (padding is None or is_end or labels != padding)
-        else:
-            mask = inputs.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all():
-            return mask.bool()
-        return None
 
     def _are_logits(self, name: str, output: Tensor, inputs: Mapping[str, Any]) -> bool:
         """Whether the output scores classes: by its name, as a bare matrix, or by spanning the vocabulary."""
@@ -127,6 +105,13 @@ class Measures:
         self._next_tokens += len(ids) - 1
         for name, logits in (("perplexity", actual), ("reference_perplexity", expected)):
             self._sums[name] += float(F.cross_entropy(logits[:-1], ids[1:].long(), reduction="sum"))
+
+
+def _is_loss(path: str, output: Tensor) -> bool:
+    """Whether it is named "loss", or is a single number with that word in its name, such as "aux_loss"."""
+    names = re.findall(r"\w+", path.lower())
+    words = {word for name in names for word in name.split("_")}
+    return names[-1:] == ["loss"] or (not output.dim() and not words.isdisjoint(("loss", "losses")))
 
 
 def _paired(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.data.batches import Batch
+from trt_quant.data.padding import Padding, without_padding
 from trt_quant.data.running import blaming, float_outputs, run
 from trt_quant.errors import TrtQuantError
 
@@ -56,14 +57,21 @@ def no_output(model: nn.Module) -> TrtQuantError:
 
 
 class Baseline:
-    """A float model's outputs on some batches, kept on the CPU as the reference for trial models."""
+    """A float model's outputs on some batches, kept on the CPU as the reference for trial models.
+
+    Padding is left out of every output.
+    """
 
     def __init__(self, model: nn.Module, batches: Sequence[Batch]) -> None:
         self.batches = batches
         self.signal: dict[str, float] = {}
         self._expected = []
-        for index in range(len(batches)):
-            self._expected.append({name: one.cpu() for name, one in self._outputs(model, index).items()})
+        self._real: list[dict[str, Tensor]] = []
+        padding = Padding(model)
+        for index, batch in enumerate(batches):
+            outputs = self._outputs(model, index)
+            self._real.append(real := padding.real_parts(batch, outputs))
+            self._expected.append({n: without_padding(one.cpu(), real.get(n)) for n, one in outputs.items()})
             check_sound(self._expected[-1], index)
             for name, value in self._expected[-1].items():
                 self.signal[name] = self.signal.get(name, 0.0) + signal_energy(value)
@@ -78,7 +86,9 @@ class Baseline:
             for name, wanted in expected.items():
                 if name not in actual or actual[name].shape != wanted.shape:
                     return math.inf
-                noise[name] += error_energy(wanted, actual[name])
+                noise[name] += error_energy(
+                    wanted, without_padding(actual[name], self._real[index].get(name))
+                )
         return max(noise[name] / signal for name, signal in self.signal.items() if signal)
 
     def _outputs(self, model: nn.Module, index: int) -> dict[str, Tensor]:
