@@ -1,1 +1,1 @@
-"""Compiles and verifies a small model of each architecture of transformers and each family of timm."""
+"""Quantizes, saves, compiles and verifies a small model of each architecture of transformers and timm."""

@@ -7,30 +7,32 @@ import json
 from pathlib import Path
 
 from benchmarks.sweep.models import case_names
-from benchmarks.sweep.runner import run_isolated
+from benchmarks.sweep.runner import CHECKS, run_isolated
 from benchmarks.sweep.table import as_markdown
-from benchmarks.sweep.trial import Outcome, Result
+from benchmarks.sweep.trial import PASSED, Result
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as causal/llama or 'timm/*'")
     parser.add_argument("--results", type=Path, default=Path("sweep.jsonl"), help="read, and appended to")
-    parser.add_argument("--retry", action="store_true", help="run again what did not give one engine")
+    parser.add_argument("--retry", action="store_true", help="run again what did not pass")
+    parser.add_argument("--only", choices=CHECKS, help="one of the two checks; 'checkpoint' builds no engine")
     parser.add_argument("--target", default="sm89")
     parser.add_argument("--seconds", type=int, default=300, help="the CPU time that one case may take")
     options = parser.parse_args(arguments)
 
     lines = options.results.read_text().splitlines() if options.results.exists() else []
-    results = {entry["case"]: Result(**entry) for entry in map(json.loads, lines)}
+    results = {(one.case, one.check): one for one in (Result(**json.loads(line)) for line in lines)}
     cases = [case for case in case_names() if any(fnmatch.fnmatch(case, one) for one in options.patterns)]
-    for case in cases:
-        if case not in results or (options.retry and results[case].outcome != Outcome.ONE_ENGINE):
-            result = results[case] = run_isolated(case, options.target, options.seconds)
-            with options.results.open("a") as file:
-                print(json.dumps(dataclasses.asdict(result)), file=file)
-            print(f"{case}: {result.outcome} ({result.seconds} s) {result.detail:.200}", flush=True)
-    print(as_markdown([results[case] for case in cases]))
+    for check in [options.only] if options.only else CHECKS:
+        for case in cases:
+            if (case, check) not in results or (options.retry and results[case, check].outcome not in PASSED):
+                result = results[case, check] = run_isolated(case, check, options.target, options.seconds)
+                with options.results.open("a") as file:
+                    print(json.dumps(dataclasses.asdict(result)), file=file)
+                print(f"{case}: {result.outcome} ({result.seconds} s) {result.detail:.200}", flush=True)
+        print(as_markdown([results[case, check] for case in cases], check), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,8 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "rwkv": {"num_hidden_layers": 2},
     "zaya": {"num_experts_per_tok": 1},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
+    "esmc": {"num_key_value_heads": _HEADS},
     "mobilebert": {"intra_bottleneck_size": 32},
 }
 

@@ -8,16 +8,18 @@ import time
 
 import psutil
 
+from benchmarks.sweep.checkpoint import run_checkpoint
 from benchmarks.sweep.trial import Outcome, Result, run_case
 
+CHECKS = {"engine": run_case, "checkpoint": run_checkpoint}
 _MOST_BYTES = 6 * 2**30
 
 
-def run_isolated(case, target, most_seconds):
+def run_isolated(case, check, target, most_seconds):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.sweep.warm_up"])
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_report, args=(sender, case, target))
+    process = context.Process(target=_report, args=(sender, case, check, target))
     process.start()
     sender.close()
     started = time.monotonic()
@@ -29,13 +31,13 @@ def run_isolated(case, target, most_seconds):
     finally:
         process.kill()
         process.join()
-    return dataclasses.replace(result, seconds=round(time.monotonic() - started, 1))
+    return dataclasses.replace(result, check=check, seconds=round(time.monotonic() - started, 1))
 
 
-def _report(sender, case, target):
+def _report(sender, case, check, target):
     # A failed export prints its whole graph.
     with contextlib.redirect_stderr(io.StringIO()):
-        sender.send(run_case(case, target))
+        sender.send(CHECKS[check](case, target))
 
 
 def _wait(case, receiver, process, most_seconds):

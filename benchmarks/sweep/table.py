@@ -2,24 +2,27 @@
 
 from collections import Counter
 
-from benchmarks.sweep.trial import NOT_COUNTED, Outcome
+from benchmarks.sweep.trial import NOT_COUNTED, PASSED, Outcome
 
 _GROUPS = {"causal": "Causal models", "encoder": "Encoders", "timm": "timm families"}
+_SUMMARIES = {
+    "engine": "Of the {} models that `torch.export` takes, {} ({:.1%}) give one engine that passes `verify`.",
+    "checkpoint": "Of the {} models that run, {} ({:.1%}) pass with all three recipes.",
+}
 
 
-def share_with_one_engine(results):
-    """Return how many cases give one engine that passes `verify`, and how many ``torch.export`` takes."""
+def share_that_passes(results):
+    """Return how many cases pass, and how many have a model that runs and that ``torch.export`` takes."""
     counted = [result for result in results if result.outcome not in NOT_COUNTED]
-    return sum(result.outcome == Outcome.ONE_ENGINE for result in counted), len(counted)
+    return sum(result.outcome in PASSED for result in counted), len(counted)
 
 
-def as_markdown(results):
+def as_markdown(results, check):
     counts = Counter((result.case.split("/")[0], result.outcome) for result in results)
     outcomes = [outcome for outcome in Outcome if any(counts[group, outcome] for group in _GROUPS)]
-    passed, counted = share_with_one_engine(results)
+    passed, counted = share_that_passes(results)
     lines = [
-        f"Of the {counted} models that `torch.export` takes, {passed} ({passed / max(counted, 1):.1%}) "
-        "give one engine that passes `verify`.",
+        _SUMMARIES[check].format(counted, passed, passed / max(counted, 1)),
         "",
         f"| Outcome | {' | '.join(_GROUPS.values())} |",
         "| --- " * (len(_GROUPS) + 1) + "|",

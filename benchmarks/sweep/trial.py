@@ -18,15 +18,23 @@ MAX_BATCH = 4
 
 class Outcome(enum.StrEnum):
     ONE_ENGINE = "one engine"
+    BOTH_READ = "transformers reads it too"
+    ONLY_WE_READ = "only trt_quant reads it"
+    QUANTIZES = "quantizes"
     PARTLY_IN_PYTORCH = "partly in PyTorch"
     REFUSED = "refused"
     FAILS_VERIFY = "fails verify"
+    CHANGES_THE_MODEL = "far from the float model"
+    SILENTLY_OURS = "only trt_quant reads it, unannounced"
+    WE_MISREAD = "trt_quant misreads it"
+    THEY_MISREAD = "transformers misreads it"
     CRASHED = "crashed"
     OUT_OF_TIME = "out of time"
     NOT_EXPORTABLE = "torch.export fails"
     NO_MODEL = "no small model"
 
 
+PASSED = (Outcome.ONE_ENGINE, Outcome.BOTH_READ, Outcome.ONLY_WE_READ, Outcome.QUANTIZES)
 NOT_COUNTED = (Outcome.NOT_EXPORTABLE, Outcome.NO_MODEL)
 
 
@@ -36,6 +44,7 @@ class Result:
     outcome: str
     detail: str = ""
     seconds: float = 0.0
+    check: str = "engine"
 
 
 class _FasterHalves(TorchFunctionMode):
@@ -65,7 +74,7 @@ def _run(case, dtype, target):
     try:
         model, inputs = _in_type(*build(case), dtype)
     except Exception as error:
-        return Result(case, Outcome.NO_MODEL, _describe(error))
+        return Result(case, Outcome.NO_MODEL, describe(error))
     try:
         return Result(case, *_compile_and_verify(model, inputs, target))
     except trt_quant.TrtQuantError as error:
@@ -116,5 +125,5 @@ def _exports(model, inputs):
     return True
 
 
-def _describe(error):
+def describe(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

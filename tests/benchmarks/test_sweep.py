@@ -5,8 +5,9 @@ import json
 import pytest
 
 from benchmarks.sweep.__main__ import main
-from benchmarks.sweep.table import share_with_one_engine
-from benchmarks.sweep.trial import Outcome, Result, run_case
+from benchmarks.sweep.checkpoint import run_checkpoint
+from benchmarks.sweep.table import share_that_passes
+from benchmarks.sweep.trial import PASSED, Outcome, Result, run_case
 
 
 def test_only_what_export_takes_is_counted():
@@ -17,7 +18,7 @@ def test_only_what_export_takes_is_counted():
         Outcome.NOT_EXPORTABLE,
         Outcome.NO_MODEL,
     ]
-    assert share_with_one_engine([Result("causal/any", outcome) for outcome in outcomes]) == (1, 3)
+    assert share_that_passes([Result("causal/any", outcome) for outcome in outcomes]) == (1, 3)
 
 
 @pytest.mark.slow
@@ -36,11 +37,17 @@ def test_a_case(case, outcome):
     assert result.outcome == outcome, result
 
 
+@pytest.mark.slow
+def test_a_checkpoint():
+    result = run_checkpoint("causal/llama", "sm89")
+    assert result.outcome in PASSED, result
+
+
 @pytest.mark.exhaustive
 def test_the_command_runs_only_what_its_results_lack(tmp_path, capsys):
     results = tmp_path / "results.jsonl"
     results.write_text(json.dumps({"case": "encoder/bert", "outcome": "crashed"}) + "\n")
-    main(["encoder/bert", "encoder/distilbert", "--results", str(results)])
+    main(["encoder/bert", "encoder/distilbert", "--only", "engine", "--results", str(results)])
     assert [json.loads(line)["outcome"] for line in results.read_text().splitlines()] == [
         "crashed",
         "one engine",

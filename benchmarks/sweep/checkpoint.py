@@ -1,0 +1,110 @@
+"""Quantizes one case, saves it and reads it back, and says how that went. No engine is built."""
+
+import contextlib
+import json
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+import trt_quant
+from benchmarks.sweep.models import build
+from benchmarks.sweep.trial import Outcome, Result, describe
+
+# The least SQNR from the float model. Rounding costs less than this, and a changed meaning more.
+_RECIPES = {"int8": 20, "w8a8": 20, "int4": 8}
+# TensorRT-RTX 1.6 has no INT8 convolution.
+_RECIPES_FOR_IMAGES = {"int8": 20, "w8a8-fp8": 12, "int4": 8}
+# A checkpoint may hold its scales in 16 bits, and an input's rounding may then flip.
+_READ_BACK_DB = 30
+_BEST_FIRST = (Outcome.BOTH_READ, Outcome.ONLY_WE_READ, Outcome.QUANTIZES, Outcome.REFUSED)
+
+
+class _Failure(Exception):
+    """Its arguments are an outcome and the detail."""
+
+
+def run_checkpoint(case, target):
+    """Return the worst outcome among the recipes."""
+    recipes = _RECIPES_FOR_IMAGES if case.startswith("timm/") else _RECIPES
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            model, inputs = build(case)
+            if not all(one.isfinite().all() for one in _outputs(model, inputs)):
+                raise OverflowError("the model's own result is not finite")
+        except Exception as error:
+            return Result(case, Outcome.NO_MODEL, describe(error), check="checkpoint")
+        found = [_try(model, inputs, recipe, least, target) for recipe, least in recipes.items()]
+    outcomes = [outcome for outcome, _ in found]
+    worst = max(outcomes, key=lambda one: _BEST_FIRST.index(one) if one in _BEST_FIRST else len(_BEST_FIRST))
+    details = (
+        f"{recipe}: {outcome}, {detail}" for recipe, (outcome, detail) in zip(recipes, found, strict=True)
+    )
+    return Result(case, worst, "; ".join(details), check="checkpoint")
+
+
+def _try(model, inputs, recipe, least, target):
+    try:
+        quantized = trt_quant.quantize(model, recipe, None if recipe == "int8" else [inputs], target=target)
+        own = _outputs(quantized, inputs)
+        decibels = _compare(_outputs(model, inputs), own, least, Outcome.CHANGES_THE_MODEL)
+        has_checkpoint = hasattr(model, "save_pretrained")
+        return _read_back(
+            quantized, inputs, own
+        ) if has_checkpoint else Outcome.QUANTIZES, f"{decibels:.0f} dB"
+    except _Failure as failure:
+        return failure.args
+    except trt_quant.TrtQuantError as error:
+        return Outcome.REFUSED, str(error)[:300]
+    except Exception:
+        return Outcome.CRASHED, traceback.format_exc()[-600:]
+
+
+def _read_back(quantized, inputs, own):
+    with tempfile.TemporaryDirectory() as folder:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            quantized.save_pretrained(folder)
+        with _failing_as(Outcome.WE_MISREAD):
+            _compare(
+                own, _outputs(trt_quant.from_pretrained(folder), inputs), _READ_BACK_DB, Outcome.WE_MISREAD
+            )
+        settings = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+        if settings["quant_method"] != "compressed-tensors":
+            has_warned = any(one.category is trt_quant.TrtQuantWarning for one in caught)
+            return Outcome.ONLY_WE_READ if has_warned else Outcome.SILENTLY_OURS
+        with _failing_as(Outcome.THEY_MISREAD):
+            theirs = type(quantized).from_pretrained(folder).eval()
+            _compare(own, _outputs(theirs, inputs), _READ_BACK_DB, Outcome.THEY_MISREAD)
+    return Outcome.BOTH_READ
+
+
+@contextlib.contextmanager
+def _failing_as(outcome):
+    try:
+        yield
+    except _Failure:
+        raise
+    except Exception as error:
+        raise _Failure(outcome, describe(error)) from error
+
+
+def _outputs(model, inputs):
+    """Return the float outputs, with every hidden state if the model gives them."""
+    more = {"output_hidden_states": True} if hasattr(model, "save_pretrained") else {}
+    with torch.no_grad():
+        leaves = pytree.tree_leaves(model(**inputs, **more))
+    return [one.double() for one in leaves if isinstance(one, torch.Tensor) and one.is_floating_point()]
+
+
+def _compare(expected, actual, least, outcome):
+    """Return the SQNR of the worst output, or fail if it is too low."""
+    noise = [
+        (a - b).square().sum() / a.square().sum() for a, b in zip(expected, actual, strict=True) if a.any()
+    ]
+    decibels = float(-10 * torch.stack(noise).max().log10())
+    if not decibels >= least:
+        raise _Failure(outcome, f"{decibels:.0f} dB")
+    return decibels
