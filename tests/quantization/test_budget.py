@@ -63,7 +63,7 @@ def test_a_named_recipe_gives_way_only_where_the_metric_needs_it(has_data):
         assert families(small) == {"a.0": "int4", "b.0": expected}
 
 
-def test_a_layer_that_stays_float_undoes_the_factor_that_its_norm_absorbed():
+def test_a_layer_that_stays_float_gets_no_factor():
     model, x = (
         nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)),
         torch.randn(256, 64),
@@ -71,11 +71,12 @@ def test_a_layer_that_stays_float_undoes_the_factor_that_its_norm_absorbed():
     model[0].weight.data[:2] *= 50
     model[1].weight.data[:, :2] /= 50
     wanted = model[:2](x)
-    small = quantize(
-        model, "w8a8", [x], target="sm89", metric=lambda m: decibels(wanted, m[:2](x)), min_score=100
-    )
+    with pytest.warns(TrtQuantWarning, match="stays FP32.* its score is below min_score"):
+        small = quantize(
+            model, "w8a8", [x], target="sm89", metric=lambda m: decibels(wanted, m[:2](x)), min_score=100
+        )
     assert families(small) == {"3": "int8"}
-    assert small[0].weight[0] < 10 * small[0].weight[2:].median()
+    torch.testing.assert_close(small[:2].state_dict(), model[:2].state_dict(), rtol=0, atol=0)
 
 
 def test_auto_keeps_its_budget_on_the_given_text():

@@ -57,10 +57,8 @@ def from_outside(self, x):
 
 
 def blocks_of(model, batches):
-    calibration = Calibration(
-        model, find_weights(model), [Batch((x,), {}) for x in batches], PeakActivation()
-    )
-    return calibration, calibration.blocks(Progress())
+    batches = [Batch((x,), {}) for x in batches]
+    return Calibration(model, find_weights(model), batches, PeakActivation()).blocks(Progress())
 
 
 @pytest.mark.parametrize("wiring", [chain, with_skips, in_place, twice, with_state, from_outside])
@@ -69,7 +67,7 @@ def test_the_statistics_are_those_of_whole_runs(wiring):
         Function(wiring, blocks=nn.ModuleList(Block(*mlp(8, 8, 8)) for _ in range(3))),
         torch.randn(2, 16, 8),
     )
-    found = {g.weights[0].path: g.statistics for part in blocks_of(model, batches)[1] for g in part.groups}
+    found = {g.weights[0].path: g.statistics for part in blocks_of(model, batches) for g in part}
     seen = {path: [] for path in found}
     for path, inputs in seen.items():
         model.get_submodule(path).register_forward_pre_hook(
@@ -90,8 +88,8 @@ def test_the_model_runs_once_and_a_blocks_statistics_go_with_it():
     model, runs, held = causal(num_hidden_layers=4), [], []
     model.register_forward_pre_hook(lambda *_: runs.append(1))
     seen = weakref.WeakSet()
-    for block in blocks_of(model, [IDS, IDS])[1]:
-        seen.update(group.statistics for group in block.groups if group.statistics)
+    for block in blocks_of(model, [IDS, IDS]):
+        seen.update(group.statistics for group in block if group.statistics)
         held.append(len(seen))
     assert len(runs) == 2
     # The head's, and then four inputs in each block.
@@ -121,10 +119,11 @@ def test_the_model_runs_once_and_a_blocks_statistics_go_with_it():
     ],
 )
 def test_which_module_absorbs_a_factor(architecture, expected):
-    calibration, parts = blocks_of(causal(architecture), [IDS])
-    block = next(part for part in parts if part.path)
-    targets = FoldTargets(calibration.model, block)
-    found = {group.weights[0].name.split(".")[-2]: targets.of(group) for group in block.groups}
+    model = causal(architecture)
+    weights, batches = find_weights(model), [Batch((IDS,), {})]
+    _, block, *_ = Calibration(model, weights, batches, PeakActivation()).blocks(Progress())
+    targets = FoldTargets(model, weights, batches)
+    found = {group.weights[0].name.split(".")[-2]: targets.of(group.weights) for group in block}
     assert {name: path and path.split(".")[-1] for name, path in found.items()} == expected
 
 
@@ -138,16 +137,8 @@ class Faint(nn.Sequential):
 @pytest.mark.parametrize(("between", "expected"), [(nn.ReLU, "0.0"), (nn.Tanh, None)])
 def test_a_faint_branch_does_not_hide_a_nonlinear_function(between, expected):
     model = nn.Sequential(Faint(nn.Linear(64, 64), between(), nn.Linear(64, 64)))
-    calibration = Calibration(
-        model, find_weights(model), [Batch((torch.randn(64, 64),), {})], PeakActivation()
-    )
-    with torch.no_grad():
-        found = [
-            FoldTargets(calibration.model, part).of(part.groups[-1])
-            for part in calibration.blocks(Progress())
-            if part.groups
-        ]
-    assert found == [expected]
+    weights = find_weights(model)
+    assert FoldTargets(model, weights, [Batch((torch.randn(64, 64),), {})]).of(weights[-1:]) == expected
 
 
 class TiedAutoencoder(nn.Sequential):

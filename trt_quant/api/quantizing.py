@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trt_quant.checkpoints.sources import is_causal_model
@@ -48,6 +49,7 @@ def quantize(
     min_sqnr_db: float | None = None,
     tokenizer: Any = None,
     text_field: str | None = None,
+    device: torch.device | str | int | None = None,
 ) -> nn.Module:
     """Return a quantized copy of a float model, which runs in PyTorch and compiles.
 
@@ -68,6 +70,8 @@ def quantize(
             or no limit if there is a `metric`.
         tokenizer: For texts. The default is the one beside the model's weights.
         text_field: For records: the field with the text. Dots lead into nested ones, as in "translation.en".
+        device: Where to calibrate and round. The default is the model's GPU, or else the current one, or else
+            the CPU. The result is always on the model's own device.
 
     Raises:
         TrtQuantError: With the module or batch, the cause and the remedy. The model is never changed.
@@ -77,7 +81,7 @@ def quantize(
         data = record_calls(model, data, type(model).__name__)
     data = with_text_field(data, text_field)
     request = Recipe.parse(
-        "" if recipe is None else recipe, data, min_sqnr_db, metric=metric, min_score=min_score
+        "" if recipe is None else recipe, data, min_sqnr_db, metric=metric, min_score=min_score, device=device
     )
     decoding = isinstance(model, nn.Module) and is_causal_model(unwrap(model))
     return quantize_by(model, request and dataclasses.replace(request, decoding=decoding), target, tokenizer)

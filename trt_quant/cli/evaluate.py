@@ -65,7 +65,7 @@ def evaluate(
         with Progress().stage("load"), quiet():
             import torch
 
-            from trt_quant.quantization.calibration import on_gpu_if_it_fits
+            from trt_quant.quantization.devices import on_gpu_if_it_fits
 
             simulate = is_engine and (simulate or not torch.cuda.is_available())
             if simulate and not can_simulate:

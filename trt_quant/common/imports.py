@@ -16,8 +16,8 @@ _MOVED = {
     "generation.calling": {"Caller": "generation.runner:LanguageModelRunner"},
     "quantization.menu": {"_InputsFirst": "quantization.rtn:_InputsFirst"},
     "quantization.narrowing": {
-        "_narrow_inputs": "quantization.half_precision:_cast_inputs",
-        "_widen_outputs": "quantization.half_precision:_cast_outputs",
+        "_narrow_inputs": "quantization.boundaries:cast_inputs",
+        "_widen_outputs": "quantization.boundaries:cast_outputs",
     },
     "signature.likeness": {"Likeness": "signature.metadata:ModelMetadata"},
 }

@@ -17,7 +17,7 @@ from trt_quant.common.text import first_line
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import PackedWeight
+from trt_quant.formats.read_only import ReadOnlyWeight
 from trt_quant.signature.structure import flatten_with_paths
 
 _PRODUCTS = {
@@ -43,7 +43,7 @@ class FloatProducts(TorchFunctionMode):
             one for one in (*args, *kwargs.values()) if torch.is_tensor(one) and one.is_floating_point()
         ]
         dtype = floats[0].dtype if floats else None
-        is_plain = all(type(one) in (Tensor, nn.Parameter) and one.is_cpu for one in floats)
+        is_plain = all(type(one) in (Tensor, nn.Parameter, ReadOnlyWeight) and one.is_cpu for one in floats)
         # Mixed types must still fail.
         if dtype not in _HALF_TYPES or not is_plain or any(one.dtype != dtype for one in floats):
             return func(*args, **kwargs)
@@ -55,13 +55,7 @@ class FloatProducts(TorchFunctionMode):
 
 def float_type_of(model: nn.Module) -> torch.dtype | None:
     """Return the type that the model computes in: that of its first weight, packed or not."""
-    for module in model.modules():
-        if isinstance(module, PackedWeight):
-            return module.dtype
-        for parameter in module._parameters.values():
-            if parameter is not None and parameter.is_floating_point():
-                return parameter.dtype
-    return None
+    return next((one.dtype for one in model.parameters() if one.is_floating_point()), None)
 
 
 @contextlib.contextmanager

@@ -56,12 +56,21 @@ class InputQuantizer(ExactBuffers):
 
     A static format takes `scale`, and `zero_point` if it is asymmetric. A run-time format follows `rule`.
     For NVFP4 `scale` is the global scale; without it there is none, unless `rule` asks for a run-time one.
+
+    Attributes:
+        restores_scale: Whether it divides by `pre_scale` again, while its layer's ``weight`` is the packed
+            one times `pre_scale`. Both then mean what they do in the float model. An engine has neither step.
+        folds_into: The module whose output channels could take `pre_scale`, by its path from the layer, as
+            in ``../../norm``.
     """
 
     scale: Tensor | None
     zero_point: Tensor | None
     pre_scale: Tensor | None
     order: Tensor | None
+    # Defaults for pickles of earlier releases.
+    restores_scale = False
+    folds_into: str | None = None
 
     def __init__(
         self,
@@ -84,8 +93,21 @@ class InputQuantizer(ExactBuffers):
     def forward(self, values: Tensor) -> Tensor:
         if self.order is not None:
             values = values.index_select(-1, self.order)
-        if self.pre_scale is not None:
-            values = values * self.pre_scale.to(values.dtype)
+        if self.pre_scale is None:
+            return self._rounded(values)
+        pre_scale = self.pre_scale.to(values.dtype)
+        rounded = self._rounded(values * pre_scale)
+        return rounded / pre_scale if self.restores_scale else rounded
+
+    def with_smoothing(self, scales: Tensor, folds_into: str | None) -> InputQuantizer:
+        """Return a quantizer like this one, for a layer whose weight was divided by the scales."""
+        own = InputQuantizer(
+            self.format, scale=self.scale, zero_point=self.zero_point, rule=self.rule, pre_scale=scales
+        )
+        own.restores_scale, own.folds_into = True, folds_into
+        return own
+
+    def _rounded(self, values: Tensor) -> Tensor:
         format = self.format
         if format is None:
             return values

@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trt_quant.formats.activation import InputQuantizer
+from trt_quant.formats.read_only import ReadOnlyWeight, write_error
 from trt_quant.formats.weight import PackedWeight
 
 PACKED_SUFFIX = "_packed"
 
 
 def attach_weight(module: nn.Module, weight: PackedWeight, name: str = "weight") -> None:
-    """Replace a parameter. ``module.weight`` then dequantizes ``module.weight_packed`` on each use."""
+    """Replace a parameter. ``module.weight`` then dequantizes ``module.weight_packed`` on each use.
+
+    It can't be written to or assigned.
+    """
     module._parameters.pop(name, None)
     module._buffers.pop(name, None)
     module.add_module(name + PACKED_SUFFIX, weight)
@@ -26,6 +31,10 @@ def attach_input_quantizer(
     module: nn.Module, quantizer: InputQuantizer, output_quantizer: InputQuantizer | None = None
 ) -> None:
     """Pass the module's first argument through `quantizer`, and optionally its result through another."""
+    if quantizer.restores_scale and quantizer.format is None:
+        # Only the weight needs these scales.
+        module.add_module("input_smoothing", quantizer)
+        return
     module.add_module("input_quantizer", quantizer)
     # A file may name one module by several paths.
     if _quantize_input not in module._forward_pre_hooks.values():
@@ -33,6 +42,12 @@ def attach_input_quantizer(
     if output_quantizer is not None:
         module.add_module("output_quantizer", output_quantizer)
         module.register_forward_hook(_quantize_output)
+
+
+def input_quantizer_of(module: nn.Module) -> InputQuantizer | None:
+    """Return what `attach_input_quantizer` gave the module."""
+    found = module._modules.get("input_quantizer", module._modules.get("input_smoothing"))
+    return found if isinstance(found, InputQuantizer) else None
 
 
 class _Dequantizing(property):
@@ -50,8 +65,22 @@ def _with_packed(base: type, name: str) -> type:
             steps, origin = [vars(origin)["_packed_attribute"], *steps], origin.__bases__[0]
         return _new_packed_module, (origin, steps), module.__getstate__()
 
+    def read(module: nn.Module) -> Tensor:
+        packed: Any = module._modules[name + PACKED_SUFFIX]
+        quantizer = input_quantizer_of(module)
+        scales = quantizer.pre_scale if quantizer and quantizer.restores_scale else None
+        values = packed.forward() if scales is None else packed.times_inputs(scales)
+        return values if torch.compiler.is_compiling() else ReadOnlyWeight.of(values, where)
+
+    def assign(module: nn.Module, attribute: str, value: Any) -> None:
+        if attribute == name:
+            raise write_error(where)
+        base.__setattr__(module, attribute, value)  # type: ignore[call-arg, arg-type]
+
+    where = f"{base.__name__}.{name}"
     members = {
-        name: _Dequantizing(lambda module: module._modules[name + PACKED_SUFFIX].forward()),
+        name: _Dequantizing(read),
+        "__setattr__": assign,
         "_packed_attribute": name,
         "__module__": base.__module__,
         "__reduce_ex__": reduce,

@@ -1,12 +1,17 @@
-"""Remembers the AWQ or SmoothQuant scales that were folded into a module's parameters."""
+"""Remembers the AWQ or SmoothQuant scales that a file or checkpoint has folded into a module's parameters."""
 
 from __future__ import annotations
+
+import posixpath
 
 import torch
 from torch import Tensor, nn
 
 from trt_quant.common.gpu import device_of
 from trt_quant.formats.exact_buffers import ExactBuffers
+
+LARGEST_SCALE = 64.0
+"""Smoothing scales lie between this and its reciprocal, so that their products fit FP16."""
 
 _LEGACY_ATTRIBUTE = "_trt_quant_channel_factors"
 
@@ -40,3 +45,13 @@ def smoothing_scales_of(module: nn.Module) -> tuple[Tensor | None, Tensor | None
         for array in vars(module).get(_LEGACY_ATTRIBUTE, (None, None))
     )
     return inputs, outputs
+
+
+def relative_path(module: str, layer: str) -> str:
+    """Return a module's path from a layer, which holds in any part of the model that has both."""
+    return posixpath.relpath(*(f"/{path.replace('.', '/')}" for path in (module, layer)))
+
+
+def absolute_path(relative: str, layer: str) -> str:
+    """Undo `relative_path`. The result starts with a dot if it leaves the model."""
+    return posixpath.normpath(f"{layer.replace('.', '/')}/{relative}").replace("/", ".")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trt_quant.common.tensors import as_bytes
 from trt_quant.formats.activation import InputQuantizer, RuntimeScale
-from trt_quant.formats.attach import PACKED_SUFFIX
+from trt_quant.formats.attach import PACKED_SUFFIX, input_quantizer_of
 from trt_quant.formats.element import ELEMENTS, Element
 from trt_quant.formats.format import Format
 from trt_quant.formats.smoothing import smoothing_scales_of
@@ -38,8 +38,8 @@ class QuantizationState:
     Attributes:
         weights: By the path of the parameter that each replaces.
         inputs: The quantizer of each module's first argument.
-        input_scales: The smoothing scales that a layer's input channels were divided by.
-        output_scales: Those that were folded into a module's output channels.
+        input_scales: Where smoothing scales are folded, those that a layer's input channels were divided by.
+        output_scales: The same, that a module's output channels were multiplied by.
         dtype: The 16-bit type that the rest of an FP32 model was cast to, if any.
         checksums: For each weight, the `PackedWeight.source_checksums`.
         table_scales: The element type and row scales of embeddings and heads that are stored dequantized.
@@ -62,7 +62,7 @@ class QuantizationState:
                 state.weights[name := path.removesuffix(PACKED_SUFFIX)] = module
                 if module.source_checksums is not None:
                     state.checksums[name] = module.source_checksums
-            if isinstance(quantizer := module._modules.get("input_quantizer"), InputQuantizer):
+            if quantizer := input_quantizer_of(module):
                 state.inputs[path] = quantizer
             inputs, outputs = smoothing_scales_of(module)
             if inputs is not None:
@@ -162,7 +162,10 @@ def read_quantizer(entry: Mapping[str, Any], read: Callable[[str], Tensor]) -> I
         **{**entry["rule"], "amax_bounds": tuple(entry["rule"]["amax_bounds"])}
     )
     parts = {name: read(name) for name in _QUANTIZER_PARTS if name in entry["parts"]}
-    return InputQuantizer(entry["format"] and _format(entry), rule=rule, **parts)
+    quantizer = InputQuantizer(entry["format"] and _format(entry), rule=rule, **parts)
+    if entry.get("restores_scale"):
+        return quantizer.with_smoothing(parts["pre_scale"], entry["folds_into"])
+    return quantizer
 
 
 def _describe(module: PackedWeight | InputQuantizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -170,6 +173,8 @@ def _describe(module: PackedWeight | InputQuantizer) -> tuple[dict[str, Any], di
     entry = {"format": module.format and json.loads(module.format.encode()), "parts": list(tensors)}
     if isinstance(module, PackedWeight):
         return {**entry, "shape": list(module.shape)}, tensors
+    if module.restores_scale:
+        entry |= {"restores_scale": True, "folds_into": module.folds_into}
     return {**entry, "rule": module.rule and dataclasses.asdict(module.rule)}, tensors
 
 

@@ -76,7 +76,7 @@ def _smallest_choice(
     searched: list[list[QuantizedGroup]] = []
     unreached: Choice = []
     with progress.stage("measure"):
-        for weight in track(progress, weights, "weight"):
+        for weight in track(progress, [one for one in weights if not one.stays_float], "weight"):
             candidates[weight] = {name: _rounded(weight, name) for name in formats if rtn.suits(weight, name)}
             as_float = QuantizedGroup((weight,), FLOAT)
             smaller = [one for one in candidates[weight].values() if size(one) < size(as_float)]

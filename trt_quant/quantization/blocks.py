@@ -17,7 +17,6 @@ from trt_quant.data.running import FloatProducts
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _LARGEST_SHARE = 0.25
-_FEWEST_VALUES = 2**14
 _FINGERPRINT_VALUES = 61
 _FINGERPRINT_TOLERANCE = 0.05
 
@@ -57,6 +56,7 @@ class _Value:
 class _Call:
     leaves: list[Any]
     structure: pytree.TreeSpec
+    batch: int
     results: dict[int, _Value] = field(default_factory=dict)
     fingerprint: Tensor | None = None
 
@@ -72,11 +72,13 @@ class BlockCalls:
 
     Attributes:
         current: The block that is running, while recording.
+        batch: The number of the batch that is running. Set it while recording; a replay sets it back.
     """
 
     def __init__(self) -> None:
         self.calls: dict[str, list[_Call]] = defaultdict(list)
         self.current: str | None = None
+        self.batch = 0
         self._known = WeakIdKeyDictionary()
 
     @contextlib.contextmanager
@@ -108,7 +110,7 @@ class BlockCalls:
                     self._known[leaf] = version_of(leaf), value
                 value.readers[path] += 1
                 leaves[index] = value
-        calls.append(_Call(leaves, structure))
+        calls.append(_Call(leaves, structure, self.batch))
 
     def _end(self, path: str, output: Any) -> None:
         call, self.current = self.calls[path][-1], None
@@ -121,6 +123,7 @@ class BlockCalls:
     def replay(self, path: str, block: nn.Module, device: torch.device) -> None:
         """Run all the block's calls, and keep the results that later calls read."""
         for call in self.calls[path]:
+            self.batch = call.batch
             output = self._run(call, block, device)
             found, wanted = _fingerprint(output), call.fingerprint
             if wanted is None or found.shape != wanted.shape:
@@ -130,18 +133,6 @@ class BlockCalls:
             leaves = pytree.tree_leaves(output)
             for index, value in call.results.items():
                 value.tensor = leaves[index].cpu() if value.readers else None
-
-    def run_one(self, path: str, block: nn.Module, device: torch.device) -> Any:
-        """Run the block's smallest call once more."""
-
-        def size(call: _Call) -> int:
-            tensors = (leaf.tensor for leaf in call.leaves if isinstance(leaf, _Value))
-            return sum(tensor.numel() for tensor in tensors if tensor is not None)
-
-        # Avoid tiny calls, which may miss most of a block's experts.
-        return self._run(
-            min(self.calls[path], key=lambda call: (size(call) < _FEWEST_VALUES, size(call))), block, device
-        )
 
     def forget(self, path: str) -> None:
         """Free the tensors that no later block reads."""

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from trt_quant.data.running import float_type_of
+from trt_quant.common.quiet import warn
+from trt_quant.common.text import abridged, first_line
+from trt_quant.data.batches import Batch
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight
+from trt_quant.quality.noise import Baseline, decibels
+from trt_quant.quantization import boundaries
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
+_NAMES = {torch.float16: "FP16", torch.bfloat16: "BF16"}
+HALF_TYPES = tuple(_NAMES)
+
+# Pickles of earlier releases name the hooks here.
+_cast_inputs, _cast_outputs = boundaries.cast_inputs, boundaries.cast_outputs
 
 # Other data may give larger values than the calibration data did.
 _LARGEST_IN_FP16 = torch.finfo(torch.float16).max / 2
 _MASKED = 1e30
 
 
-def cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """Cast the model in place. It still takes and returns FP32 tensors."""
+def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Cast the model in place. Its calls still take and return FP32 tensors."""
     # As in transformers, computed buffers stay FP32: rotary frequencies need the precision.
     keeps_computed = hasattr(model, "save_pretrained")
     for module in model.modules():
@@ -37,27 +44,46 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
         config = vars(module).get("config")
         if getattr(config, "dtype", None) == torch.float32:
             config.dtype = dtype  # type: ignore[union-attr]
-    model.register_forward_pre_hook(_cast_inputs, with_kwargs=True, prepend=True)
-    model.register_forward_hook(_cast_outputs)
+    boundaries.convert_calls(model)
+    return model
 
 
-def was_cast(model: nn.Module) -> bool:
-    return _cast_inputs in model._forward_pre_hooks.values()
-
-
-def choose_type(model: nn.Module, peak: float, is_good: Callable[[torch.dtype], bool]) -> torch.dtype | None:
-    """Return the first 16-bit type that `is_good` accepts, or None. `peak` is the largest activation."""
+def choose_type(
+    model: nn.Module, peak: float, find_flaw: Callable[[torch.dtype], str | None]
+) -> torch.dtype | None:
+    """Return the first 16-bit type with no flaw, or else warn. `peak` is the largest activation."""
     if any(one.dtype != torch.float32 for one in model.parameters() if one.is_floating_point()):
         return None
-    if getattr(model, "_keep_in_fp32_modules_strict", None):
-        return None
     fits_fp16 = peak < _LARGEST_IN_FP16 and not getattr(model, "_keep_in_fp32_modules", None)
-    for dtype in HALF_TYPES[0 if fits_fp16 else 1 :]:
-        # A model that makes FP32 tensors of its own fails in 16 bits, as does a metric that feeds a part.
-        with contextlib.suppress(TrtQuantError, RuntimeError):
-            if is_good(dtype):
-                return dtype
+    flaws = [] if fits_fp16 else ["its activations may overflow FP16"]
+    types = HALF_TYPES[0 if fits_fp16 else 1 :]
+    if kept := getattr(model, "_keep_in_fp32_modules_strict", None):
+        flaws, types = [f"its class needs FP32 for {abridged(sorted(kept))}"], ()
+    for dtype in types:
+        try:
+            flaw = find_flaw(dtype)
+        except (TrtQuantError, RuntimeError) as error:
+            # A model that makes FP32 tensors of its own fails in 16 bits.
+            flaw = f"it fails ({first_line(error.__cause__ or error)})"
+        if flaw is None:
+            return dtype
+        flaws.append(f"in {_NAMES[dtype]} {flaw}")
+    warn(f"what is not quantized stays FP32, so the engine is slower: {'; '.join(flaws)}.")
     return None
+
+
+def find_noisy_batch(
+    model: nn.Module, trial: nn.Module, batches: Sequence[Batch], limit: float
+) -> str | None:
+    """Describe the first batch on which the trial's noise is above the limit, if there is one."""
+    for index, batch in enumerate(batches):
+        if not (noise := Baseline(model, [batch]).noise(trial)) <= limit:
+            return f"the output for batch {index} is {describe_noise(noise)}"
+    return None
+
+
+def describe_noise(noise: float) -> str:
+    return f"{decibels(noise):.1f} dB above its noise" if math.isfinite(noise) else "not finite"
 
 
 class PeakActivation:
@@ -78,23 +104,3 @@ class PeakActivation:
         if isinstance(first, Tensor) and first.dtype == torch.float32 and first.numel():
             sizes = (abs(float(end)) for end in first.aminmax())
             self.value = max([self.value, *(size for size in sizes if size < _MASKED)])
-
-
-# Pickles name the two hooks, so they must not move.
-def _cast_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _converted((args, kwargs), torch.float32, float_type_of(model))
-
-
-def _cast_outputs(model: nn.Module, args: Any, output: Any) -> Any:
-    return _converted(output, float_type_of(model), torch.float32)
-
-
-def _converted(values: Any, old: torch.dtype | None, new: torch.dtype | None) -> Any:
-    def is_leaf(value: Any) -> bool:
-        # A KV cache must keep its identity.
-        return not (isinstance(value, tuple | list | Mapping) or dataclasses.is_dataclass(value))
-
-    def convert(value: Any) -> Any:
-        return value.to(new) if isinstance(value, Tensor) and value.dtype == old else value
-
-    return pytree.tree_map(convert, values, is_leaf=is_leaf)

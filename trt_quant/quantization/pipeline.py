@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import itertools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -19,10 +18,11 @@ from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import MissingFormatError, TrtQuantError
 from trt_quant.formats.state import QuantizationState
-from trt_quant.ir.graph import clean_path
 from trt_quant.quality.noise import Baseline, decibels
 from trt_quant.quantization import half_precision, schemes
-from trt_quant.quantization.calibration import Calibration, LayerGroup, compute_device, on_gpu_if_it_fits
+from trt_quant.quantization.boundaries import convert_parts_and_methods
+from trt_quant.quantization.calibration import Calibration, LayerGroup
+from trt_quant.quantization.devices import compute_device
 from trt_quant.quantization.folding import FoldTargets
 from trt_quant.quantization.legacy import quantize_linear_layers
 from trt_quant.quantization.recipe import AUTO, WEIGHTS_ONLY, WITH_ACTIVATIONS, Recipe
@@ -32,18 +32,19 @@ from trt_quant.quantization.sensitivity import sensitivities
 from trt_quant.quantization.solver import QuantizedGroup, Solver
 from trt_quant.quantization.state import apply_state, with_checksums
 from trt_quant.quantization.usage import Usage
-from trt_quant.quantization.weights import Weight, find_weights
+from trt_quant.quantization.weights import Weight, copy_model, find_weights
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import TargetSpec, Toolchain, parse_targets
 
 _CHECKED_BATCHES = 1
 # Casting to 16 bits may add half as much noise as quantizing did, or any noise 50 dB below the signal.
-_NOISE_GROWTH, _NEGLIGIBLE_NOISE = 1.5, 1e-5
-_CAST_MARGIN_DB = 6
+_SHARE_OF_NOISE, _NEGLIGIBLE_NOISE = 0.5, 1e-5
+_CAST_MARGIN_DB, _CAST_DB_FOR_A_METRIC = 6, 30
 _RUINED_DB = 3.0
 # The estimate of time can't resolve smaller gains, so they are not worth any noise.
 _MIN_SPEEDUP = 1.02
 _MOST_REFINED_GROUPS = 16
+_MICROSCALED = [scheme for scheme in SCHEMES.values() if scheme.format.is_microscaled]
 
 
 def quantize_model(
@@ -83,11 +84,11 @@ class _Job:
         self.toolchain = _toolchain(recipe, target)
         # Stand-in data can rank the weights, but would give activations the wrong ranges.
         self.weights_only = recipe.format in WEIGHTS_ONLY or recipe.data is None
-        # A small or inactive LoRA adapter would pass the folding test, and then read rescaled channels.
-        self.has_adapters = any("lora_A" in module._modules for module in self.model.modules())
         self.progress, self.peak = Progress(), half_precision.PeakActivation()
-        # What every choice of schemes shares: the folded smoothing scales, and the 16-bit type.
-        self.shared = QuantizationState()
+        self.device = compute_device(self.model, recipe.device)
+        self.calibration: Calibration | None = None
+        # The 16-bit type of what is not quantized.
+        self.dtype: torch.dtype | None = None
         self.candidates: dict[LayerGroup, list[QuantizedGroup]] = {}
         self.times: dict[QuantizedGroup, float] = {}
 
@@ -114,39 +115,28 @@ class _Job:
 
     def _calibrate(self) -> tuple[Baseline, dict[Weight, float]]:
         """Quantize block by block. Return the float outputs, and for a search each weight's sensitivity."""
-        calibration = Calibration(self.model, self.weights, [*self.batches, *self.extra], self.peak)
+        batches = [*self.batches, *self.extra]
+        calibration = self.calibration = Calibration(
+            self.model, self.weights, batches, self.peak, self.device
+        )
         baseline = Baseline(calibration.model, self.batches[: None if self.budget else _CHECKED_BATCHES])
-        # A generator that is left open would keep the lock on borrowed models.
-        with contextlib.closing(calibration.blocks(self.progress)) as blocks:
-            for block in blocks:
-                self._solve(block.groups, FoldTargets(calibration.model, block))
+        targets = functools.cache(lambda: FoldTargets(calibration.model, self.weights, batches))
+        for groups in calibration.blocks(self.progress):
+            self._solve(groups, targets)
         return baseline, sensitivities(calibration.model, self.weights, self.batches) if self.budget else {}
 
-    def _solve(self, groups: Iterable[LayerGroup], targets: FoldTargets | None = None) -> None:
-        """Smooth all the groups before rounding any: a later layer's scales may fold into an earlier one."""
-        solvers = {Solver(group, compute_device(self.model)): self._schemes(group) for group in groups}
+    def _solve(self, groups: Iterable[LayerGroup], targets: Callable[[], FoldTargets] | None = None) -> None:
+        """Smooth all the groups before rounding any: a later one's scales may need room in an earlier one."""
+        solvers = {Solver(group, self.device): self._schemes(group) for group in groups}
         for solver, allowed in solvers.items():
             if targets and solver.may_smooth(allowed[0]):
-                self._smooth(solver, allowed[0], targets)
+                _smooth(solver, solvers, targets())
         for solver, allowed in solvers.items():
             # The statistics take most of the memory.
             group = dataclasses.replace(solver.group, statistics=None)
-            self.candidates[group] = [solver.solve(scheme, self.shared.output_scales) for scheme in allowed]
+            self.candidates[group] = [solver.solve(scheme) for scheme in allowed]
             if self.budget is not None:
                 self.times.update(zip(self.candidates[group], self._costs(group, allowed), strict=True))
-
-    def _smooth(self, solver: Solver, scheme: Scheme, targets: FoldTargets) -> None:
-        target = None if self.has_adapters else targets.of(solver.group)
-        solver.choose_smoothing(scheme, can_fold=target is not None)
-        if solver.smoothing is None:
-            return
-        if target is not None:
-            scales, folded = solver.smoothing.cpu(), self.shared.output_scales
-            folded[clean_path(target)] = folded.get(clean_path(target), 1) * scales
-            for weight in solver.group.weights:
-                self.shared.input_scales.update(dict.fromkeys(map(clean_path, weight.layers), scales))
-        elif not targets.allows_multiply(solver.group):
-            solver.smoothing = None
 
     def _schemes(self, group: LayerGroup) -> list[Scheme]:
         allowed = schemes.candidates(
@@ -173,35 +163,48 @@ class _Job:
         )
 
     def _state(self, choice: Choice) -> QuantizationState:
-        return self.shared.replace(
+        return QuantizationState(
             weights={weight.name: packed for one in choice for weight, packed in one.packed.items()},
             inputs={path: quantizer for one in choice for path, quantizer in one.inputs.items()},
+            dtype=self.dtype,
         )
 
-    def _trial(self, choice: Choice, **changes: torch.dtype) -> nn.Module:
-        trial = apply_state(self._state(choice).replace(**changes), self.model, self.weights)
+    def _trial(self, choice: Choice) -> nn.Module:
+        return self._placed(apply_state(self._state(choice), self.model, self.weights))
+
+    def _placed(self, trial: nn.Module) -> nn.Module:
         # A metric feeds the model from the device that the user's model is on.
-        return trial if self.recipe.metric else on_gpu_if_it_fits(trial)
+        return trial if self.recipe.metric or self.calibration is None else self.calibration.place(trial)
 
     def _check_result(self, choice: Choice, baseline: Baseline) -> None:
         """Warn if the model is ruined, and cast it to 16 bits if that adds little noise."""
         noise = baseline.noise(self._trial(choice))
         if decibels(noise) < _RUINED_DB:
-            figure = f"{decibels(noise):.1f} dB above its noise" if math.isfinite(noise) else "not finite"
+            figure = half_precision.describe_noise(noise)
             warn(f"in {self.recipe.format} the model's output is {figure}. Use a wider recipe, or 'auto'.")
-        limit = max(_NOISE_GROWTH * noise, _NEGLIGIBLE_NOISE)
-        self._choose_type(lambda dtype: baseline.noise(self._trial(choice, dtype=dtype)) < limit)
+        self._choose_type(min(max(_SHARE_OF_NOISE * noise, _NEGLIGIBLE_NOISE), 1))
 
-    def _choose_type(self, is_good: Callable[[torch.dtype], bool]) -> None:
+    def _choose_type(self, limit: float, budget: Budget | None = None) -> None:
+        """Judge the cast on the float model. In the quantized one, any change flips some roundings."""
+
+        def find_flaw(dtype: torch.dtype) -> str | None:
+            assert self.calibration is not None
+            trial = self._placed(half_precision.cast(copy_model(self.model, self.weights)[0], dtype))
+            flaw = half_precision.find_noisy_batch(self.calibration.model, trial, self.batches, limit)
+            if flaw or budget is None or budget.metric is None:
+                return flaw
+            convert_parts_and_methods(trial)
+            return None if budget.is_met(trial, None) else "its score is below min_score"
+
         if not (self.weights_only or self.recipe.keeps_type):
-            dtype = half_precision.choose_type(self.model, self.peak.value, is_good)
-            self.shared = self.shared.replace(dtype=dtype)
+            self.dtype = half_precision.choose_type(self.model, self.peak.value, find_flaw)
 
     def _search(self, budget: Budget, gains: dict[Weight, float], baseline: Baseline | None) -> Choice:
         # Cast to 16 bits only if that alone stays well above the budget.
-        margin = budget.min_sqnr_db and budget.min_sqnr_db + _CAST_MARGIN_DB
-        strict = dataclasses.replace(budget, min_sqnr_db=margin)
-        self._choose_type(lambda dtype: strict.is_met(self._trial([], dtype=dtype), baseline))
+        least_db = (
+            _CAST_DB_FOR_A_METRIC if budget.min_sqnr_db is None else budget.min_sqnr_db + _CAST_MARGIN_DB
+        )
+        self._choose_type(10 ** (-least_db / 10), budget)
         return Search(
             cost=self.times.__getitem__,
             noise=lambda one: one.error * sum(gains.get(weight, 1.0) for weight in one.weights),
@@ -216,6 +219,8 @@ class _Job:
     def _check_coverage(self) -> None:
         """Say which layers the recipe could not reach, and refuse if that is all of them."""
         name, toolchain = self.recipe.format, self.toolchain
+        if adapted := [weight.name for weight in self.weights if weight.is_adapted]:
+            warn(f"{abridged(adapted)} stay float under their adapter. Merge it first to quantize them.")
         if toolchain is None:
             return
         where = f"{toolchain.name} on sm{toolchain.oldest}"
@@ -239,10 +244,25 @@ class _Job:
         if missing:
             warn(f"{where} has no INT8 convolution, so those stay float. From sm89 on, w8a8-fp8 has one.")
         unseen = [g.weights[0] for g in firsts if not g.usage.tensors]
-        unseen = [weight for weight in unseen if not (weight.is_table or weight.is_stack)]
+        unseen = [
+            weight for weight in unseen if not (weight.is_table or weight.is_stack or weight.stays_float)
+        ]
         if unseen and name in WITH_ACTIVATIONS:
             names = abridged([weight.name for weight in unseen])
             warn(f"the data never calls {names} as a layer, so their inputs stay float.")
+
+
+def _smooth(solver: Solver, solvers: Mapping[Solver, Sequence[Scheme]], targets: FoldTargets) -> None:
+    """Choose a group's smoothing scales. `solvers` has the schemes of all the groups in its block."""
+    if targets.is_read_directly(solver.group.weights):
+        return
+    target = targets.of(solver.group.weights)
+    producer = next((one for one in solvers if target in (w.path for w in one.group.weights)), None)
+    # FP8 block scales are too coarse to take any factor but a power of two.
+    is_coarse = bool(producer and targets.must_fold and solvers[producer][0] in _MICROSCALED)
+    solver.choose_smoothing(solvers[solver][0], target, in_powers_of_two=is_coarse)
+    if producer and is_coarse and solver.smoothing is not None:
+        producer.headroom = max(producer.headroom, float(solver.smoothing.max()))
 
 
 def _toolchain(recipe: Recipe, target: TargetSpec) -> Toolchain | None:

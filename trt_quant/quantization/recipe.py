@@ -25,6 +25,7 @@ class Recipe:
         keeps_type: Whether the user chose the model's type, so that FP32 stays FP32.
         as_torchao: Whether to quantize only ``nn.Linear`` layers, bit for bit as torchao does.
         decoding: Whether the engine will be tuned for one token at a time.
+        device: Where to calibrate and round, as the user gave it.
     """
 
     format: str
@@ -35,6 +36,7 @@ class Recipe:
     keeps_type: bool = False
     as_torchao: bool = False
     decoding: bool = False
+    device: Any = None
 
     @property
     def has_budget(self) -> bool:

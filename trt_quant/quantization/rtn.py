@@ -59,18 +59,19 @@ class WeightScales:
 
 
 def search_scales(
-    matrix: Tensor, format: Format, dtype: torch.dtype, importance: Tensor | None = None
+    matrix: Tensor, format: Format, dtype: torch.dtype, importance: Tensor | None = None, headroom: float = 1
 ) -> WeightScales:
     """Choose the scales for a matrix ``[outputs, inputs]`` of a model whose type is `dtype`.
 
     4-bit scales minimize the squared error, weighted by each column's `importance`. 8-bit ones are absmax.
+    FP8 block scales stay below their largest value by the factor `headroom`.
     """
     if format.element.bits == 8:
         return WeightScales(format, absmax_scale(matrix, format, dtype))
     global_scale = None
     if format.is_microscaled:
         # Checkpoints store the reciprocal, which is exact for a power of two.
-        ideal = float(matrix.abs().max()) * max(_FP4_CANDIDATES) / (format.high * FP8.high)
+        ideal = headroom * float(matrix.abs().max()) * max(_FP4_CANDIDATES) / (format.high * FP8.high)
         global_scale = matrix.new_tensor(2.0 ** math.ceil(math.log2(max(ideal, 2.0**-100))))
     blocks = arithmetic.split_last_dimension(matrix, format.block[-1])
     if importance is not None:
@@ -122,23 +123,23 @@ class _InputsFirst(PackedWeight):
     def forward(self) -> Tensor:
         return super().forward().t()
 
+    def times_inputs(self, scales: Tensor) -> Tensor:
+        return super().times_inputs(scales).t()
+
 
 def suits(weight: Weight, name: str) -> bool:
     """Whether the weight can have this format. TensorRT has block formats only for matrices."""
     return weight.kind == "matrix" or name in ("int8", "fp8", FLOAT)
 
 
-def pack(
-    weight: Weight, name: str, device: torch.device | None = None, output_scales: Tensor | None = None
-) -> PackedWeight:
-    """Round the weight to the named format. `output_scales` multiplies a matrix's rows first."""
+def pack(weight: Weight, name: str, device: torch.device | None = None) -> PackedWeight:
+    """Round the weight to the named format."""
     format, dtype = FORMATS[name], weight.parameter.dtype
     if weight.kind == "convolution":
         values, axis = weight.parameter.detach(), limits.output_axis(transposed=weight.transposed)
         format = format.replace(block=tuple(1 if other == axis else WHOLE for other in range(values.dim())))
     else:
         values = weight.matrix(device)
-        values = values if output_scales is None else values * output_scales.to(values.device)[:, None]
     scales = search_scales(values, format, dtype)
     return for_module(weight, scales.pack(scales.nearest(values), dtype))
 

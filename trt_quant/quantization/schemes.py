@@ -57,6 +57,8 @@ def candidates(
 ) -> list[Scheme]:
     """Return the schemes that the recipe allows for the group, from the fewest bits to float."""
     weight = group.weights[0]
+    if weight.stays_float:
+        return [FLOAT]
     if weight.is_stack:
         # An engine dequantizes the selected experts, so they are always weight-only.
         narrowest = Scheme(SCHEMES["int4" if recipe == AUTO else recipe].weight_format)

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from trt_quant.formats.smoothing import LARGEST_SCALE
+
 _ALPHAS = (0.35, 0.5, 0.65, 0.8)
-_LARGEST_SCALE = 64.0
 
 
 def candidate_scales(matrix: Tensor, amax: Tensor) -> list[Tensor]:
@@ -23,5 +24,5 @@ def floored(magnitudes: Tensor) -> Tensor:
 
 
 def normalized(scales: Tensor) -> Tensor:
-    """Normalize smoothing scales to median 1; clamp to avoid FP16 overflow."""
-    return (scales / scales.median()).clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+    """Normalize smoothing scales to median 1, and round them to values that every float type holds."""
+    return (scales / scales.median()).clamp(1 / LARGEST_SCALE, LARGEST_SCALE).bfloat16().float()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from trt_quant.formats import Format, InputQuantizer, PackedWeight
+from trt_quant.formats.smoothing import relative_path
 from trt_quant.quantization import activations, awq, rtn, smoothquant
 from trt_quant.quantization.calibration import LayerGroup
 from trt_quant.quantization.gptq import Gptq
@@ -17,9 +18,9 @@ from trt_quant.quantization.schemes import FLOAT, Scheme
 from trt_quant.quantization.statistics import Statistics
 from trt_quant.quantization.weights import Weight
 
-_SAMPLED_ROWS = 128
+_SAMPLED_ROWS, _SAMPLED_VALUES = 128, 2**21
 # The factor by which each must reduce the layer's error. Per-token scales cost a reduction at run time.
-# Smoothing scales that can't be folded rule out the compressed-tensors layout.
+# Smoothing scales that could not be folded may cost a launch, and rule out the compressed-tensors layout.
 _MIN_GAIN_PER_TOKEN = 1.1
 _MIN_GAIN_UNFOLDED = 2.0
 _MIN_GAIN_FOLDED = 1.02
@@ -55,13 +56,15 @@ class Solver:
 
     Attributes:
         smoothing: A scale for each input channel. The input is multiplied by it, and the weights divided.
-        is_folded: Whether the multiplication is folded into the preceding module.
+        folds_into: The path of the module that a checkpoint could fold the multiplication into.
+        headroom: The largest scale that a checkpoint would fold into these weights' rows.
     """
 
     def __init__(self, group: LayerGroup, device: torch.device) -> None:
         self.group, self._device = group, device
         self.smoothing: Tensor | None = None
-        self.is_folded = False
+        self.folds_into: str | None = None
+        self.headroom = 1.0
         self._solved: dict[object, tuple[dict[Weight, PackedWeight], Tensor]] = {}
 
     @property
@@ -76,41 +79,49 @@ class Solver:
     def may_smooth(self, scheme: Scheme) -> bool:
         return self.is_calibrated and scheme != FLOAT and (scheme.quantizes_input or scheme.format.is_blocked)
 
-    def choose_smoothing(self, scheme: Scheme, can_fold: bool) -> None:
+    def choose_smoothing(self, scheme: Scheme, folds_into: str | None, *, in_powers_of_two: bool) -> None:
         """Grid-search SmoothQuant's scales, or AWQ's for a weight-only scheme, on a sample of the rows."""
-        if not (can_fold or scheme.quantizes_input):
+        if not (folds_into or scheme.quantizes_input):
             return
-        whole = self._matrix({})
+        whole = self._matrix()
         matrix = _sampled_rows(whole)
         if scheme.quantizes_input:
             candidates = smoothquant.candidate_scales(whole, self._statistics.amax)
+        else:
+            candidates = awq.candidate_scales(whole, (self._gptq.importance, self._statistics.power))
+        if in_powers_of_two:
+            candidates = [scales.log2().round().exp2() for scales in candidates]
+        if scheme.quantizes_input:
             errors = [self._smoothquant_error(matrix, scheme.format, one) for one in (None, *candidates)]
         else:
-            saliences = self._gptq.importance, self._statistics.gram.diagonal()
-            candidates = awq.candidate_scales(whole, saliences)
             errors = self._awq_errors(matrix, scheme.format, candidates)
         plain, least = errors[0], min(errors[1:])
-        gain = _MIN_GAIN_FOLDED if can_fold else _MIN_GAIN_UNFOLDED
-        if least * gain < plain and (can_fold or plain > _TOLERABLE_ERROR):
-            self.smoothing, self.is_folded = candidates[errors[1:].index(least)], can_fold
+        gain = _MIN_GAIN_FOLDED if folds_into else _MIN_GAIN_UNFOLDED
+        if least * gain < plain and (folds_into or plain > _TOLERABLE_ERROR):
+            self.smoothing, self.folds_into = candidates[errors[1:].index(least)], folds_into
 
-    def solve(self, scheme: Scheme, output_scales: Mapping[str, Tensor]) -> QuantizedGroup:
-        """Quantize the group. `output_scales` has later groups' smoothing scales to fold in, by module."""
+    def solve(self, scheme: Scheme) -> QuantizedGroup:
         weights = self.group.weights
         if scheme == FLOAT:
             return QuantizedGroup(weights, scheme)
         if not self.is_calibrated:
-            return self._by_rtn(scheme, output_scales)
-        smoothing = self.smoothing if self.is_folded or scheme.quantizes_input else None
-        matrix = self._matrix(output_scales)
+            return self._by_rtn(scheme)
+        smoothing = self.smoothing if self.folds_into or scheme.quantizes_input else None
+        matrix = self._matrix()
         if (key := (scheme.weight_format, smoothing is None)) not in self._solved:
             self._solved[key] = self._by_gptq(matrix, scheme.format, smoothing)
         (packed, rounded), matrix = self._solved[key], _sampled_rows(matrix)
-        if not scheme.quantizes_input:
-            return QuantizedGroup(weights, scheme, packed, error=self._error(matrix, rounded, smoothing))
-        quantizer, error = self._best_quantizer(matrix, rounded, scheme.format, smoothing)
-        quantizer.pre_scale = None if self.is_folded else smoothing
-        inputs = {path: quantizer for weight in weights for path in weight.layers}
+        if scheme.quantizes_input:
+            quantizer, error = self._best_quantizer(matrix, rounded, scheme.format, smoothing)
+        else:
+            quantizer, error = InputQuantizer(), self._error(matrix, rounded, smoothing)
+        paths, target = [path for weight in weights for path in weight.layers], self.folds_into
+        if smoothing is None:
+            inputs = dict.fromkeys(paths if scheme.quantizes_input else (), quantizer)
+        else:
+            inputs = {
+                p: quantizer.with_smoothing(smoothing, target and relative_path(target, p)) for p in paths
+            }
         return QuantizedGroup(weights, scheme, packed, inputs, error)
 
     @property
@@ -122,9 +133,8 @@ class Solver:
     def _gptq(self) -> Gptq:
         return Gptq(self._statistics.gram, self._statistics.rows)
 
-    def _matrix(self, output_scales: Mapping[str, Tensor]) -> Tensor:
-        parts = [(w.matrix(self._device), output_scales.get(w.path)) for w in self.group.weights]
-        return torch.cat([part if s is None else part * s.to(self._device)[:, None] for part, s in parts])
+    def _matrix(self) -> Tensor:
+        return torch.cat([weight.matrix(self._device) for weight in self.group.weights])
 
     def _awq_errors(self, matrix: Tensor, format: Format, candidates: Sequence[Tensor]) -> list[float]:
         """Return the error without smoothing and with each candidate, by the better of GPTQ and RTN."""
@@ -166,7 +176,8 @@ class Solver:
         """Round by GPTQ, unless RTN is better. Return the packed weights, and sampled rows dequantized."""
         divisor = torch.ones_like(matrix[0]) if smoothing is None else smoothing
         dtype = self.group.weights[0].parameter.dtype
-        scales = rtn.search_scales(matrix / divisor, format, dtype, self._gptq.importance * divisor.square())
+        importance = self._gptq.importance * divisor.square()
+        scales = rtn.search_scales(matrix / divisor, format, dtype, importance, self.headroom)
         steps = scales.steps(matrix.shape)
 
         def sample(codes: Tensor) -> Tensor:
@@ -196,11 +207,9 @@ class Solver:
         power = expected.square().sum(1)
         return float(((actual - expected).square().sum(1) / (power + 1e-2 * power.median() + 1e-30)).mean())
 
-    def _by_rtn(self, scheme: Scheme, output_scales: Mapping[str, Tensor]) -> QuantizedGroup:
+    def _by_rtn(self, scheme: Scheme) -> QuantizedGroup:
         weights, statistics = self.group.weights, self.group.statistics
-        packed = {
-            w: rtn.pack(w, scheme.weight_format, self._device, output_scales.get(w.path)) for w in weights
-        }
+        packed = {weight: rtn.pack(weight, scheme.weight_format, self._device) for weight in weights}
         error = max(map(rtn.relative_error, packed.values()))
         if not scheme.quantizes_input:
             return QuantizedGroup(weights, scheme, packed, error=error)
@@ -217,5 +226,6 @@ class Solver:
 
 
 def _sampled_rows(matrix: Tensor) -> Tensor:
+    rows = max(min(_SAMPLED_ROWS, _SAMPLED_VALUES // matrix.shape[1]), 1)
     # An odd stride reaches every position within an attention head.
-    return matrix[:: max(len(matrix) // _SAMPLED_ROWS, 1) | 1]
+    return matrix[:: max(len(matrix) // rows, 1) | 1]

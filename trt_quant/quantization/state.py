@@ -30,6 +30,7 @@ from trt_quant.formats.state import (
 )
 from trt_quant.ir.graph import clean_path
 from trt_quant.quantization import half_precision, legacy, rtn
+from trt_quant.quantization.boundaries import convert_parts_and_methods, has_boundaries
 from trt_quant.quantization.weights import FLOAT_TYPES, Weight, find_weights, scaled, with_packed_weights
 from trt_quant.runtime.artifact import Artifact
 
@@ -50,7 +51,7 @@ def apply_state(state: QuantizationState, model: nn.Module, weights: Sequence[We
         # Each layer gets its own copy, so that `verify` finds it under the layer's path.
         attach_input_quantizer(module, copy.deepcopy(quantizer).to(device).eval())
     if state.dtype is not None:
-        half_precision.cast(quantized, state.dtype)
+        convert_parts_and_methods(half_precision.cast(quantized, state.dtype))
     _smooth_float_parameters(quantized, state, {weight.name for weight in weights if weight.transposed})
     for path in state.input_scales | state.output_scales:
         attach_smoothing_scales(modules[path], state.input_scales.get(path), state.output_scales.get(path))
@@ -58,7 +59,7 @@ def apply_state(state: QuantizationState, model: nn.Module, weights: Sequence[We
 
 
 def _smooth_float_parameters(model: nn.Module, state: QuantizationState, transposed: set[str]) -> None:
-    """Fold the scales into norms, biases and layers that stay float. Packed weights already have them."""
+    """Fold an earlier release's scales into norms, biases and layers that stay float."""
     for name, parameter in model.named_parameters():
         path, _, leaf = clean_path(name).rpartition(".")
         if path in state.output_scales:
@@ -96,7 +97,7 @@ def state_of(model: Any) -> QuantizationState | None:
         return None
     model = unwrap(model)
     state = legacy.with_pickled_record(QuantizationState.of(model), model)
-    if half_precision.was_cast(model) and float_type_of(model) in half_precision.HALF_TYPES:
+    if has_boundaries(model) and float_type_of(model) in half_precision.HALF_TYPES:
         state = state.replace(dtype=float_type_of(model))
     first_names: dict[PackedWeight, str] = {}
     for name, weight in state.weights.items():

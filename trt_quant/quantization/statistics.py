@@ -6,11 +6,14 @@ resizing, and don't depend on the order of the batches.
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import Format, arithmetic
+from trt_quant.quantization.gptq import diagonal_blocks
 from trt_quant.quantization.weights import Weight
 
 BINS = 2**15
@@ -21,6 +24,8 @@ _SMALLEST_SHARE_LOG2 = -8
 
 _HELD_OUT_ROWS = 512
 _HELD_OUT_SHARE = 8
+# A Gram matrix may have this many values for each of the weight's, and between these bounds in all.
+_GRAM_GROWTH, _GRAM_VALUES = 8, (2**25, 2**29)
 
 
 def histogram(values: Tensor) -> Tensor:
@@ -55,6 +60,7 @@ class Statistics:
 
     Attributes:
         amax: For each channel of a matmul's input; one number for a convolution's.
+        gram: If it would be too large, only the square blocks on its diagonal, one below another.
         counts: A convolution's histogram.
         rows: How many rows are in `gram`.
     """
@@ -67,7 +73,7 @@ class Statistics:
         self._generator = torch.Generator().manual_seed(0)
         width = weight.inputs if weight.kind == "matrix" else 1
         self.amax = torch.zeros(width, device=device)
-        self.gram = torch.zeros(width, width, device=device)
+        self.gram = torch.zeros(width, _block_size(width, weight.parameter.numel()), device=device)
         self.counts = torch.zeros(BINS, dtype=torch.int64, device=device)
         self.rows = 0
 
@@ -91,13 +97,25 @@ class Statistics:
         if sum(map(len, self._held)) < 2 * _HELD_OUT_ROWS:
             self._held.append(rows[order[:held]])
             rows = rows[order[held:]]
-        self.gram.addmm_(rows.t(), rows)
+        for block, part in zip(diagonal_blocks(self.gram), rows.split(self.gram.shape[1], 1), strict=True):
+            block.addmm_(part.t(), part)
         self.rows += len(rows)
 
     @property
+    def power(self) -> Tensor:
+        """Each channel's sum of squares."""
+        return torch.cat([block.diagonal() for block in diagonal_blocks(self.gram)])
+
+    @property
     def sample(self) -> Tensor:
-        """The held-out rows. If there are none, one row for each channel, with its amax."""
+        """The held-out rows. If there are none, each channel's amax, in a row that few others share."""
         if not sum(map(len, self._held)):
-            return torch.diag(self.amax)
+            channels = torch.arange(len(self.amax), device=self._device)
+            return self.amax * (channels % _HELD_OUT_ROWS == channels[:_HELD_OUT_ROWS, None])
         self._held = [torch.cat(self._held)]
         return self._held[0]
+
+
+def _block_size(width: int, weight_values: int) -> int:
+    values = min(max(_GRAM_GROWTH * weight_values, _GRAM_VALUES[0]), _GRAM_VALUES[1])
+    return math.ceil(width / math.ceil(width**2 / values))

@@ -134,6 +134,6 @@ class UsageTracer(TorchFunctionMode):
         groups: dict[object, list[Weight]] = defaultdict(list)
         for weight in weights:
             tensors = tuple(self.usage[weight].tensors)
-            alone = weight.is_table or weight.is_head or not tensors
+            alone = weight.is_table or weight.is_head or weight.stays_float or not tensors
             groups[weight if alone else (weight.kind, weight.parameter.dtype, tensors)].append(weight)
         return [tuple(group) for group in groups.values()]

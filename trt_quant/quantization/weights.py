@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight, attach_weight
 from trt_quant.ir.graph import clean_path
 from trt_quant.quantization.blocks import find_blocks
+from trt_quant.quantization.routers import find_routers
 from trt_quant.targets import limits
 
 Kind = Literal["matrix", "convolution"]
@@ -36,6 +37,8 @@ class Weight:
         transposed: Whether its inputs come first, as in GPT-2's ``Conv1D``.
         layers: The paths of the holders that multiply their first argument by it.
         is_head: Whether it computes the model's logits or other final output.
+        is_router: Whether it chooses among experts.
+        is_adapted: Whether PEFT adds an adapter to the parameter itself, which must then stay one.
     """
 
     name: str
@@ -47,6 +50,12 @@ class Weight:
     layers: tuple[str, ...] = ()
     is_head: bool = False
     groups: int = 1
+    is_router: bool = False
+    is_adapted: bool = False
+
+    @property
+    def stays_float(self) -> bool:
+        return self.is_router or self.is_adapted
 
     @property
     def path(self) -> str:
@@ -91,7 +100,8 @@ def find_weights(model: nn.Module) -> list[Weight]:
             # LoRA adapters stay float: they are small, and may be swapped.
             if parameter is not None and not {"lora_A", "lora_B"} & set(path.split(".")):
                 uses.setdefault(parameter, []).append((path, module, name))
-    weights, head = [], _head_of(unwrap(model))
+    weights, head, routers = [], _head_of(unwrap(model)), find_routers(model)
+    adapted = _adapted_parameters(model)
     for tensor, users in uses.items():
         layout = next((found for _, module, name in users if (found := _layout(module, name))), None)
         if layout and tensor.dtype in FLOAT_TYPES and not nn.parameter.is_lazy(tensor) and tensor.numel():
@@ -101,8 +111,9 @@ def find_weights(model: nn.Module) -> list[Weight]:
             layers = tuple(path for path, module, name in users if _is_layer(module, name))
             is_head = any(module is head for _, module, _ in users)
             groups = getattr(users[0][1], "groups", 1) if layout[0] == "convolution" else 1
+            roles = any(module in routers for _, module, _ in users), tensor in adapted
             weights.append(
-                _checked(Weight(name, tensor, *layout, is_table, holders, layers, is_head, groups))
+                _checked(Weight(name, tensor, *layout, is_table, holders, layers, is_head, groups, *roles))
             )
     if not weights:
         raise TrtQuantError(
@@ -111,6 +122,12 @@ def find_weights(model: nn.Module) -> list[Weight]:
             remedy="Pass the model itself, in FP32, FP16 or BF16, and not an exported graph.",
         )
     return weights
+
+
+def _adapted_parameters(model: nn.Module) -> set[Tensor]:
+    """Return those that a LoRA's ``target_parameters`` name."""
+    wrappers: list[Any] = [one for one in model.modules() if "lora_A" in one._modules]
+    return {one.get_param() for one in wrappers if "parameter_name" in vars(one)}
 
 
 def _is_layer(module: nn.Module, name: str) -> bool:

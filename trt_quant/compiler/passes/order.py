@@ -20,6 +20,7 @@ from trt_quant.compiler.passes.normalizing.importing import import_program
 from trt_quant.compiler.passes.normalizing.pooling import rewrite_pooling
 from trt_quant.compiler.passes.normalizing.probes import mark_probes
 from trt_quant.compiler.passes.normalizing.shrinking import merge_reshapes, share_equal_calls
+from trt_quant.compiler.passes.normalizing.smoothing import move_smoothing_scales
 from trt_quant.compiler.passes.normalizing.unsupported import narrow_position_tables, split_complex
 from trt_quant.compiler.passes.normalizing.views import absorb_transposes, gather_strided_views
 from trt_quant.compiler.passes.runner import PassRunner
@@ -113,6 +114,7 @@ def normalize(run: PassRunner, settings: Any) -> None:
     run(absorb_transposes)
     # Before decomposing, which then has less to do, and before the sources, which need their scales' values.
     run(fold_constants)
+    run(move_smoothing_scales)
     run(lower_sources)
     run(split_complex)
     run(decompose, settings)

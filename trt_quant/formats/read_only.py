@@ -1,0 +1,82 @@
+"""What a packed layer's ``weight`` returns. It is computed anew each time, so a write is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from trt_quant.errors import TrtQuantError
+
+_AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
+# They end in an underscore, and leave the values alone.
+_HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
+
+
+def write_error(where: str) -> TrtQuantError:
+    return TrtQuantError(
+        "it is quantized, so it can't be written to",
+        where=where,
+        remedy="Change the float model, or merge its adapter, and then quantize. For a copy, use .clone().",
+    )
+
+
+class ReadOnlyWeight(Tensor):
+    """Raises on any in-place operation, as do its views. All other results are plain tensors."""
+
+    where: str
+
+    @classmethod
+    def of(cls, values: Tensor, where: str) -> ReadOnlyWeight:
+        guarded = values.as_subclass(cls)
+        guarded.where = where
+        return guarded
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for target in pytree.tree_leaves(_written_by(func, args, kwargs)):
+            if isinstance(target, cls):
+                raise write_error(target.where)
+        with torch._C.DisableTorchFunctionSubclass():
+            result, first = func(*args, **kwargs), args[0] if args else None
+            if not isinstance(first, cls):
+                return result
+            if func in (Tensor.numpy, Tensor.__array__):
+                result.flags.writeable = result.flags.owndata
+
+            def guard(one: Tensor) -> Tensor:
+                is_view = type(one) is Tensor and torch._C._is_alias_of(one, first)
+                return cls.of(one, first.where) if is_view else one
+
+            return pytree.tree_map_only(Tensor, guard, result) if _has_tensors(result) else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.clone())
+
+
+def _has_tensors(result: Any) -> bool:
+    # pytree would turn a shape into a tuple.
+    return isinstance(result[0] if isinstance(result, tuple | list) and result else result, Tensor)
+
+
+def _written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the argument that the call changes in place, if any."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+    sets_data = name == "__set__" and func.__self__.__name__ == "data"
+    if is_in_place or sets_data or name in _WRITING_OPERATORS or kwargs.get("inplace"):
+        return (*args, *kwargs.values())[0]
+    return kwargs.get("out")

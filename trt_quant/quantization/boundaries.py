@@ -1,0 +1,136 @@
+"""Lets a model that was cast to 16 bits take and return FP32, through any of its modules and public methods.
+
+Only the outermost call converts, so between its modules the model stays in 16 bits.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from trt_quant.data.running import float_type_of
+from trt_quant.formats.exact_buffers import ExactBuffers
+
+# They fail on FP32, which a branch that calibration never took may make for them.
+_STRICT_LAYERS = (
+    *(nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.PReLU),
+    *(nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase),
+)
+_CALLS = ("_call_impl", "forward", "__call__")
+
+
+def convert_calls(model: nn.Module) -> None:
+    """Convert at the calls of the model itself."""
+    model.register_forward_pre_hook(cast_inputs, with_kwargs=True, prepend=True)
+    model.register_forward_hook(cast_outputs)
+
+
+def convert_parts_and_methods(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, ExactBuffers) or float_type_of(module) is None:
+            continue
+        if module is not model:
+            module.register_forward_pre_hook(_cast_part_inputs, with_kwargs=True, prepend=True)
+            module.register_forward_hook(_cast_part_outputs)
+        for name in _public_methods(type(module)):
+            vars(module).setdefault(name, _Method(module, name))
+
+
+def has_boundaries(module: Any) -> bool:
+    hooks = module._forward_pre_hooks.values() if isinstance(module, nn.Module) else ()
+    return cast_inputs in hooks or _cast_part_inputs in hooks
+
+
+def _public_methods(cls: type) -> list[str]:
+    # A subclass's member replaces its base's.
+    members = {name: (base, one) for base in reversed(cls.__mro__) for name, one in vars(base).items()}
+    return [
+        name
+        for name, (base, member) in members.items()
+        if inspect.isfunction(member)
+        and not (name.startswith("_") or hasattr(nn.Module, name) or base.__module__.startswith("torch."))
+    ]
+
+
+# Pickles name this class and the four hooks, so they must not move.
+class _Method:
+    """Stands in for a method on the instance, since the model must keep its class."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.__self__, self.__name__ = module, name
+
+    @property
+    def __wrapped__(self) -> Any:
+        return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_outermost_part():
+            return self.__wrapped__(*args, **kwargs)
+        args, kwargs = _narrowed(self.__self__, (args, kwargs))
+        return _widened(self.__self__, self.__wrapped__(*args, **kwargs))
+
+
+def cast_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _narrowed(model, (args, kwargs))
+
+
+def cast_outputs(model: nn.Module, args: Any, output: Any) -> Any:
+    return _widened(model, output) if torch.compiler.is_dynamo_compiling() or _is_outermost() else output
+
+
+def _cast_part_inputs(part: nn.Module, args: Any, kwargs: Any) -> Any:
+    return (
+        _narrowed(part, (args, kwargs)) if isinstance(part, _STRICT_LAYERS) or _is_outermost_part() else None
+    )
+
+
+def _cast_part_outputs(part: nn.Module, args: Any, output: Any) -> Any:
+    return _widened(part, output) if _is_outermost_part() else None
+
+
+def _is_outermost_part() -> bool:
+    # Dynamo has no stack to read, and nearly always traces the whole model.
+    return not torch.compiler.is_dynamo_compiling() and _is_outermost()
+
+
+def _is_outermost() -> bool:
+    """Read the stack. A count of open calls would be wrong for good after a ``KeyboardInterrupt``."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name in _CALLS)
+    callers = (frame.f_locals.get("self") for frame in frames)
+    calls = (one for one in callers if isinstance(one, _Method) or has_boundaries(one))
+    # The first is the call that asks.
+    next(calls, None)
+    return next(calls, None) is None
+
+
+def _narrowed(module: nn.Module, values: Any) -> Any:
+    return _converted(values, torch.float32, float_type_of(module))
+
+
+def _widened(module: nn.Module, values: Any) -> Any:
+    return _converted(values, float_type_of(module), torch.float32)
+
+
+def _converted(values: Any, old: torch.dtype | None, new: torch.dtype | None) -> Any:
+    """Cast the tensors of one type. Parameters, KV caches and containers with none keep their identity."""
+
+    def is_opaque(value: Any) -> bool:
+        return not (isinstance(value, tuple | list | Mapping) or dataclasses.is_dataclass(value))
+
+    def changes(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.dtype == old and not isinstance(value, nn.Parameter)
+
+    def is_leaf(value: Any) -> bool:
+        return is_opaque(value) or not any(map(changes, pytree.tree_leaves(value, is_leaf=is_opaque)))
+
+    if old == new:
+        return values
+    return pytree.tree_map(lambda value: value.to(new) if changes(value) else value, values, is_leaf=is_leaf)
