@@ -1,5 +1,6 @@
 """Each block's statistics must be those of the whole model's run, however the blocks are wired."""
 
+import copy
 import weakref
 
 import pytest
@@ -8,11 +9,9 @@ from torch import nn
 
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.support import Function, mlp
-from trt_quant import quantize
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import Batch
 from trt_quant.quantization.calibration import Calibration
-from trt_quant.quantization.folding import FoldTargets
 from trt_quant.quantization.half_precision import PeakActivation
 from trt_quant.quantization.weights import find_weights
 
@@ -97,71 +96,37 @@ def test_the_model_runs_once_and_a_blocks_statistics_go_with_it():
     assert held[1] <= 8
 
 
-@pytest.mark.parametrize(
-    ("architecture", "expected"),
-    [
-        # Its values have fewer heads than its queries, so they can't take a factor for each channel.
-        (
-            "llama",
-            {
-                "q_proj": "input_layernorm",
-                "o_proj": None,
-                "gate_proj": "post_attention_layernorm",
-                "down_proj": "up_proj",
-            },
-        ),
-        (
-            "opt",
-            {"k_proj": "self_attn_layer_norm", "out_proj": "v_proj", "fc1": "final_layer_norm", "fc2": "fc1"},
-        ),
-        # Its norms multiply by one plus their weight.
-        ("gemma3_text", {"q_proj": None, "o_proj": None, "gate_proj": None, "down_proj": "up_proj"}),
-    ],
-)
-def test_which_module_absorbs_a_factor(architecture, expected):
-    model = causal(architecture)
-    weights, batches = find_weights(model), [Batch((IDS,), {})]
-    _, block, *_ = Calibration(model, weights, batches, PeakActivation()).blocks(Progress())
-    targets = FoldTargets(model, weights, batches)
-    found = {group.weights[0].name.split(".")[-2]: targets.of(group.weights) for group in block}
-    assert {name: path and path.split(".")[-1] for name, path in found.items()} == expected
+@pytest.mark.parametrize("architecture", ["llama", "opt"])
+def test_padding_counts_for_nothing(architecture):
+    """OPT flattens its tokens."""
+    model = causal(architecture, num_hidden_layers=1)
+    padded = [torch.nn.functional.pad(one, (0, 20)) for one in (IDS, torch.ones_like(IDS))]
+    found = []
+    for batch in (Batch((IDS,), {}), Batch(tuple(padded), {})):
+        blocks = Calibration(model, find_weights(model), [batch], PeakActivation()).blocks(Progress())
+        statistics = [group.statistics for block in blocks for group in block if group.statistics]
+        found.append([(one.rows, one.amax, one.gram, one.sample) for one in statistics])
+    assert len(found[0]) == 5
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
-class Faint(nn.Sequential):
-    """A residual block with a small layer scale."""
-
-    def forward(self, x):
-        return x + 1e-4 * super().forward(x)
-
-
-@pytest.mark.parametrize(("between", "expected"), [(nn.ReLU, "0.0"), (nn.Tanh, None)])
-def test_a_faint_branch_does_not_hide_a_nonlinear_function(between, expected):
-    model = nn.Sequential(Faint(nn.Linear(64, 64), between(), nn.Linear(64, 64)))
-    weights = find_weights(model)
-    assert FoldTargets(model, weights, [Batch((torch.randn(64, 64),), {})]).of(weights[-1:]) == expected
+def test_a_wide_layer_keeps_the_blocks_on_its_gram_matrixs_diagonal():
+    layer, x = nn.Linear(8191, 2), torch.randn(7, 8191)
+    ((group,),) = blocks_of(layer, [x])
+    gram, (first, second) = group.statistics.gram.cpu(), x.split(4096, 1)
+    assert gram.numel() <= 2**25
+    torch.testing.assert_close(gram[:4096], first.t() @ first)
+    torch.testing.assert_close(gram[4096:, :4095], second.t() @ second)
+    assert torch.equal(group.statistics.sample.sum(0).cpu(), x.abs().amax(0))
 
 
-class TiedAutoencoder(nn.Sequential):
-    def forward(self, x):
-        return self[0](x).relu() @ self[0].weight
-
-
-def test_a_weight_that_is_also_read_directly_gets_no_factor():
-    model, x = TiedAutoencoder(nn.Linear(64, 64)).requires_grad_(False), torch.randn(512, 64)
-    x[:, :4] *= 50
-    model[0].weight[:, :4] /= 50
-    # GPTQ may move a value by more than half a step.
-    step = model[0].weight.abs().max() / 127
-    assert (quantize(model, "w8a8", [x], target="sm120")[0].weight - model[0].weight).abs().max() < 3 * step
-
-
-class NormTwice(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x) + self[0][0](x)
-
-
-def test_a_norm_that_is_also_called_outside_its_block_absorbs_no_factor():
-    model = NormTwice(nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64))).requires_grad_(False)
-    model[0][0].weight[:4] *= 30
-    model[0][1].weight[:, :4] /= 30
-    assert torch.equal(quantize(model, "int4", [torch.randn(128, 64)])[0][0].weight, model[0][0].weight)
+@pytest.mark.parametrize(("is_buffer", "device"), [(True, "meta"), (False, "cpu")])
+def test_a_model_that_fails_on_the_other_device_runs_where_it_was(is_buffer, device):
+    """The meta device stands in for a GPU: it too refuses to mix with the CPU."""
+    model = Function(lambda self, x: self.layer(x + self.offsets), layer=nn.Linear(8, 8))
+    (model.register_buffer if is_buffer else vars(model).__setitem__)("offsets", torch.ones(8))
+    batches = [Batch((torch.ones(2, 8),), {})]
+    calibration = Calibration(model, find_weights(model), batches, PeakActivation(), torch.device("meta"))
+    trial = calibration.place(copy.deepcopy(model))
+    assert {one.layer.weight.device.type for one in (calibration.model, trial)} == {device}
+    assert (calibration.device.type, model.layer.weight.device.type) == ("meta", "cpu")

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -204,7 +205,8 @@ def test_the_remainder_gets_the_narrowest_safe_type(gain, makes_fp32, dtype):
 
     model = Function(forward, first=nn.Linear(32, 32), norm=nn.LayerNorm(32), last=nn.Linear(32, 32))
     x = torch.randn(128, 32)
-    small = quantize(model, "w8a8-fp8", [x], target="sm89")
+    with pytest.warns(TrtQuantWarning, match="stays FP32.*in FP16 it fails") if makes_fp32 else nullcontext():
+        small = quantize(model, "w8a8-fp8", [x], target="sm89", device="cpu")
     assert (small.norm.weight.dtype, small(x).dtype, model.norm.weight.dtype) == (dtype, x.dtype, x.dtype)
     assert decibels(model(x), small(x)) > 24
 
@@ -265,6 +267,8 @@ def test_a_progress_bar_shows_on_a_terminal_only(monkeypatch, capsys):
         ({"data": [torch.ones(2, 32), torch.full((2, 32), torch.inf)]}, "batch 1, 0: its input holds NaN"),
         ({"metric": len}, "go together"),
         ({"min_sqnr_db": 20}, "only to the format 'auto'"),
+        ({"device": "cuda:99"}, "device: torch can't compute on 'cuda:99'"),
+        ({"device": "meta"}, "device: torch can't compute"),
         ({"target": "sm42"}, "not a known target"),
         ({"model": nn.ReLU()}, "no linear layer"),
         ({"model": "gpt2"}, "is a str"),

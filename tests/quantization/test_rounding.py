@@ -56,6 +56,15 @@ def test_gptq_gives_the_codes_of_the_papers_update_rule():
         inverse = inverse - torch.outer(inverse[:, column], inverse[column]) / inverse[column, column]
 
 
+def test_gptq_on_diagonal_blocks_is_gptq_on_each():
+    x, weight = correlated(500, torch.randn(20, 79)), torch.randn(6, 79)
+    grams, steps = [part.t() @ part for part in x.split(40, 1)], torch.full_like(weight, 0.4)
+    stacked = torch.cat([grams[0], nn.functional.pad(grams[1], (0, 1))])
+    parts = zip(grams, weight.split(40, 1), steps.split(40, 1), strict=True)
+    expected = torch.cat([Gptq(gram, 500).codes(*operands, Format(INT4)) for gram, *operands in parts], 1)
+    assert torch.equal(Gptq(stacked, 500).codes(weight, steps, Format(INT4)), expected)
+
+
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "fp8"])
 def test_data_helps_on_other_data_of_its_kind(name):
     layer, mixing = nn.Linear(128, 64), torch.randn(24, 128)

@@ -66,6 +66,7 @@ def _smallest_choice(
     model: nn.Module, weights: list[Weight], batches: list[Batch], budget: Budget, toolchain: Toolchain
 ) -> Choice:
     """Choose a format for each weight. Each is a group of its own."""
+    weights = [weight for weight in weights if not weight.stays_float]
     trial, progress = _TrialModel(model, weights), Progress()
     baseline = Baseline(trial.with_choice([]), batches)
     budget.check_within_reach(trial.with_choice([]))
@@ -76,7 +77,7 @@ def _smallest_choice(
     searched: list[list[QuantizedGroup]] = []
     unreached: Choice = []
     with progress.stage("measure"):
-        for weight in track(progress, [one for one in weights if not one.stays_float], "weight"):
+        for weight in track(progress, weights, "weight"):
             candidates[weight] = {name: _rounded(weight, name) for name in formats if rtn.suits(weight, name)}
             as_float = QuantizedGroup((weight,), FLOAT)
             smaller = [one for one in candidates[weight].values() if size(one) < size(as_float)]

@@ -31,8 +31,10 @@ class Gptq:
         importance: The cost of each column's squared rounding error, after compensation.
     """
 
-    def __init__(self, gram: Tensor, rows: int) -> None:
-        self._blocks, self._width = [_Block(block, rows) for block in diagonal_blocks(gram)], gram.shape[1]
+    def __init__(self, gram: Tensor, rows: int, floor: float = 0) -> None:
+        """Each channel counts as louder by `floor` times the mean power, so that its weights move less."""
+        self._blocks = [_Block(block, rows, floor) for block in diagonal_blocks(gram)]
+        self._width = gram.shape[1]
         self.importance = torch.cat([block.importance for block in self._blocks])
 
     def codes(self, matrix: Tensor, steps: Tensor, format: Format) -> Tensor:
@@ -44,10 +46,10 @@ class Gptq:
 class _Block:
     """One block, factored in act-order."""
 
-    def __init__(self, gram: Tensor, rows: int) -> None:
+    def __init__(self, gram: Tensor, rows: int, floor: float) -> None:
         power = gram.diagonal().clamp(min=0)
         # A channel that is dead on the calibration data may not be on other data.
-        size = (power + 1e-3 * power.median() + 1e-12 * power.max() + 1e-30).sqrt()
+        size = (power + floor * power.mean() + 1e-3 * power.median() + 1e-12 * power.max() + 1e-30).sqrt()
         backwards = size.argsort(stable=True)
         correlation = gram[backwards[:, None], backwards].div_(size[backwards]).div_(size[backwards, None])
         # With few samples, correlations are mostly chance, so damp more.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from trt_quant.formats import Format, InputQuantizer, PackedWeight
 from trt_quant.formats.smoothing import relative_path
+from trt_quant.quality.noise import energy
 from trt_quant.quantization import activations, awq, rtn, smoothquant
 from trt_quant.quantization.calibration import LayerGroup
 from trt_quant.quantization.gptq import Gptq
@@ -26,6 +28,9 @@ _MIN_GAIN_UNFOLDED = 2.0
 _MIN_GAIN_FOLDED = 1.02
 _NEGLIGIBLE_ERROR = 1e-5
 _TOLERABLE_ERROR = 1e-3
+# GPTQ offsets a loud channel's error in the weights of quiet ones, which other inputs may need as they were.
+# It may add this many times RTN's noise to the weight itself, and is damped further until it does.
+_MOST_DRIFT, _FLOORS = 5.0, (1e-3, 1e-2, 1e-1, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,9 +188,17 @@ class Solver:
         def sample(codes: Tensor) -> Tensor:
             return _sampled_rows(codes) * _sampled_rows(steps)
 
+        def drift(codes: Tensor) -> float:
+            return energy(sample(codes) * divisor - _sampled_rows(matrix))
+
+        nearest, statistics = scales.nearest(matrix / divisor), self._statistics
+        calmer = (Gptq(statistics.gram, statistics.rows, floor) for floor in _FLOORS)
+        fitted = (
+            gptq.codes(matrix, steps * divisor, format) for gptq in itertools.chain([self._gptq], calmer)
+        )
+        close = next((codes for codes in fitted if drift(codes) <= _MOST_DRIFT * drift(nearest)), nearest)
         codes = min(
-            (self._gptq.codes(matrix, steps * divisor, format), scales.nearest(matrix / divisor)),
-            key=lambda codes: self._error(_sampled_rows(matrix), sample(codes), smoothing),
+            close, nearest, key=lambda one: self._error(_sampled_rows(matrix), sample(one), smoothing)
         )
         packed, start = {}, 0
         for weight in self.group.weights:
