@@ -11,10 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from trt_quant.checkpoints import skeleton
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.names import Names
-from trt_quant.checkpoints.shards import Shards
 from trt_quant.common.text import first_line
 from trt_quant.errors import TrtQuantError
 
@@ -40,7 +38,7 @@ class DiffusersNames(Names):
         )
 
 
-def build(config: Settings, shards: Shards, dtype: torch.dtype) -> Any:
+def build(config: Settings, dtype: torch.dtype) -> Any:
     import diffusers
 
     name = config.get("_class_name", str)
@@ -48,10 +46,9 @@ def build(config: Settings, shards: Shards, dtype: torch.dtype) -> Any:
     if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
         cause = f"names {name!r}, which is no model of diffusers {diffusers.__version__}"
         raise config.error("_class_name", cause, "Only diffusers' own models can be loaded. Check the name.")
-    skeleton.check_counts(config, shards)
     values = {key: value for key, value in config.values.items() if key != "quantization_config"}
     try:
-        with skeleton.limiting_modules(config, shards), _empty_parameters(dtype):
+        with _empty_parameters(dtype):
             model = model_class.from_config(values)
     except TrtQuantError:
         raise

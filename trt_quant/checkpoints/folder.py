@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from pathlib import Path, PureWindowsPath
@@ -14,6 +15,8 @@ from trt_quant.errors import TrtQuantError
 CONFIG, MODULES, ADAPTER_CONFIG = "config.json", "modules.json", "adapter_config.json"
 # It is a safetensors file, but vLLM would load any file with that suffix as weights.
 STATE_FILE = "trt_quant.state"
+# While `replacing` moves a checkpoint into place, the config names the hidden folder that has it whole.
+STAGING_PREFIX, WEIGHTS_KEY = ".trt_quant-saving-", "transformers_weights"
 DOWNLOAD_AGAIN = "Download or export the checkpoint again."
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -54,6 +57,15 @@ def resolve_folder(
         folder, name = folder / part, os.path.join(name, part)
     if not os.path.lexists(folder / CONFIG):
         raise _no_config(folder, name)
+    return whole_checkpoint_in(folder)
+
+
+def whole_checkpoint_in(folder: Path) -> Path:
+    """Return the folder itself, or the hidden one within it where an interrupted save left the new files."""
+    for staging in folder.glob(f"{STAGING_PREFIX}*"):
+        with contextlib.suppress(FileNotFoundError):
+            if f'"{staging.name}/'.encode() in (folder / CONFIG).read_bytes():
+                return staging
     return folder
 
 

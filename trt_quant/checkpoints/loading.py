@@ -15,7 +15,7 @@ from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
 from trt_quant.checkpoints.filling import Filler, account_for_leftovers
 from trt_quant.checkpoints.folder import CONFIG, resolve_folder
-from trt_quant.checkpoints.methods import Method, choose_method
+from trt_quant.checkpoints.methods import Method, choose_method, own_layout
 from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names, TransformersNames
 from trt_quant.checkpoints.shards import Shards
@@ -27,7 +27,6 @@ from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats.smoothing import attach_smoothing_scales
-from trt_quant.formats.state import QuantizationState
 
 
 def from_pretrained(
@@ -58,7 +57,7 @@ def from_pretrained(
         _attach_smoothing_scales(model, config.file.parent)
     for note in notes:
         warn(f"{os.fspath(folder_or_hub_id)}: {note}")
-    return with_saving(model.eval()) if QuantizationState.of(model).weights else model.eval()
+    return with_saving(model.eval())
 
 
 def _attach_smoothing_scales(model: nn.Module, folder: Path) -> None:
@@ -76,16 +75,16 @@ def _from_transformers(config: Settings, dtype: torch.dtype | None) -> tuple[nn.
     sentence = SentenceModules(config.file.parent)
     with Shards(config.file.parent) as shards:
         dtype = dtype or skeleton.own_dtype(config, shards)
-        model = skeleton.build(config, shards, dtype, headless=bool(sentence))
-        if sentence and hasattr(model, "pooler") and not any("pooler" in key for key in shards.entries):
-            model.pooler = None
-        names = TransformersNames(model)
+        with skeleton.limiting_modules(config, shards):
+            model = skeleton.build(config, dtype, headless=bool(sentence))
+        skeleton.drop_unstored_pooler(model, shards.entries, bool(sentence))
+        is_own_layout = config.child("quantization_config").values.get("quant_method") == own_layout.METHOD
+        names = TransformersNames(model, verbatim=is_own_layout)
         filler, notes = _read(model, config, shards, names)
         # Only now that the stored shapes have confirmed the config's sizes.
         skeleton.compute_unsaved(model, filter(names.may_be_missing, model.state_dict()), config, shards)
         filler.finish()
-    if sentence:
-        sentence.read_head(dtype).attach_to(model)
+    sentence.attach_to(model, dtype)
     return model, notes + sentence.notes
 
 
@@ -95,7 +94,8 @@ def _from_diffusers(config: Settings, dtype: torch.dtype | None) -> tuple[nn.Mod
             "this is a model of diffusers", where=str(config.file), remedy="Run: pip install diffusers"
         )
     with Shards(config.file.parent, diffusion.WEIGHTS) as shards:
-        model = diffusion.build(config, shards, dtype or skeleton.own_dtype(config, shards))
+        with skeleton.limiting_modules(config, shards):
+            model = diffusion.build(config, dtype or skeleton.own_dtype(config, shards))
         filler, notes = _read(model, config, shards, diffusion.DiffusersNames(model))
         filler.finish()
     return model, notes

@@ -35,6 +35,9 @@ class Names:
         """Return the path of the module that a key belongs to, whatever the key's last part is."""
         return path if (path := self._model_key(key).rpartition(".")[0]) in self._modules else None
 
+    def may_be_missing(self, name: str) -> bool:
+        return False
+
     def may_be_unused(self, key: str) -> bool:
         """Whether this is something that older versions saved, or a part that the model is known to skip."""
         return key in self._unsaved
@@ -44,11 +47,14 @@ class Names:
 
 
 class TransformersNames(Names):
-    def __init__(self, model: Any) -> None:
+    """With `verbatim`, a key that is one of the model's own names is neither renamed nor converted."""
+
+    def __init__(self, model: Any, *, verbatim: bool = False) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
 
         super().__init__(model)
+        self._verbatim = verbatim
         transforms = get_model_conversion_mapping(model)
         self._converters = [item for item in transforms if isinstance(item, WeightConverter)]
         self._renamings = [item for item in transforms if not isinstance(item, WeightConverter)]
@@ -61,6 +67,8 @@ class TransformersNames(Names):
 
     def module(self, key: str) -> str | None:
         prefix = key.rpartition(".")[0]
+        if self._verbatim and prefix in self._modules:
+            return prefix
         weight = f"{prefix}.weight" if prefix else "weight"
         if self.is_converted(weight):
             return None
@@ -93,6 +101,8 @@ class TransformersNames(Names):
         return is_computed or any(re.search(pattern, name) for pattern in patterns for name in variants)
 
     def _lookup(self, key: str) -> tuple[str | None, str | None]:
+        if self._verbatim and key in self._tensors:
+            return key, None
         name, pattern = self._renamed(key, self._converters)
         if name in self._tensors:
             return name, pattern

@@ -14,7 +14,7 @@ from trt_quant.common.quiet import warn
 from trt_quant.common.text import encoding_of, first_line
 from trt_quant.errors import TrtQuantError
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm", "*.tiktoken")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm", "*.tiktoken")
 _TEXT_FILES = ("[!.]*.json", "merges.txt", "vocab.txt", "*.jinja", "additional_chat_templates/*.jinja")
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -26,7 +26,7 @@ def find_tokenizer(model: Any) -> Any:
 
     folder = folder_of(str(getattr(model.config, "name_or_path", "")))
     # For a folder without one, transformers makes up a tokenizer that knows no words.
-    if folder is None or not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+    if folder is None or not any(any(folder.glob(pattern)) for pattern in VOCABULARIES):
         return None
     try:
         with _in_plain_utf8(folder) as readable:
@@ -50,7 +50,7 @@ def _in_plain_utf8(folder: Path) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        for path in (path for pattern in _VOCABULARIES for path in folder.glob(pattern)):
+        for path in (path for pattern in VOCABULARIES for path in folder.glob(pattern)):
             shutil.copyfile(path, Path(copy, path.name))
         for path, encoding in encodings.items():
             target = Path(copy, path.relative_to(folder))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path, PureWindowsPath
 
 import torch
@@ -24,6 +23,7 @@ _SWITCHES = {
 }
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
 _VECTOR, _OPTIONS = "sentence_embedding", "config_sentence_transformers.json"
+_LENGTHS = "sentence_*_config.json"
 
 
 class SentenceModules:
@@ -43,7 +43,14 @@ class SentenceModules:
     def __bool__(self) -> bool:
         return self._kinds[:1] == ["Pooling"] and set(self._kinds[1:]) <= {"Dense", "Normalize", "Dropout"}
 
-    def read_head(self, dtype: torch.dtype) -> SentenceHead:
+    def attach_to(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """Give the model the modules that we compute, and note that saving it must copy them all."""
+        if (self._folder / MODULES).exists():
+            vars(model)["_has_sentence_modules"] = True
+        if self:
+            self._read_head(dtype).attach_to(model)
+
+    def _read_head(self, dtype: torch.dtype) -> SentenceHead:
         pooling = self._config(self._entries[0])
         if not pooling.get("include_prompt", bool, True):
             self.notes.append(
@@ -65,19 +72,24 @@ class SentenceModules:
             _check_plain(config)
         return Normalize()
 
-    def copy_to(self, folder: Path) -> None:
-        """Copy the list and its modules' files beside a checkpoint of the same model."""
-        shutil.copyfile(self._folder / MODULES, folder / MODULES)
-        if (self._folder / _OPTIONS).is_file():
-            shutil.copyfile(self._folder / _OPTIONS, folder / _OPTIONS)
-        for entry, kind in zip(self._entries, self._kinds, strict=True):
-            if kind in ("Pooling", "Dense"):
-                own = self._config(entry).file.parent
-                shutil.copytree(own, folder / own.relative_to(self._folder), copy_function=shutil.copyfile)
+    def files(self) -> list[Path]:
+        """Return the list, the settings and the modules' files, apart from those of the transformer."""
+        files = [path for name in (MODULES, _OPTIONS, _LENGTHS) for path in self._folder.glob(name)]
+        for entry in self._entries:
+            own = self._folder / PureWindowsPath(entry.get("path", str)).as_posix()
+            found = [path for path in own.rglob("*") if path.is_file()] if own != self._folder else []
+            names = (path.relative_to(self._folder).as_posix() for path in found)
+            files += [file_in(self._folder, name, named_by=entry.file) for name in names]
+        return files
 
     def _config(self, entry: Settings) -> Settings:
         file_in(self._folder, _config_name(entry), named_by=entry.file)
         return Settings.read(self._folder, _config_name(entry))
+
+
+def was_read_with_modules(model: nn.Module) -> bool:
+    # Pickles of earlier releases have only the head.
+    return "_has_sentence_modules" in vars(model) or hasattr(model, "sentence_head")
 
 
 def _config_name(entry: Settings) -> str:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import itertools
 import math
 import re
@@ -43,15 +44,14 @@ _KERNEL_KEY = re.compile(r"_?(attn|experts)_implementation.*")
 _NO_REMOTE_CODE = "Only transformers' own models can be loaded, never a checkpoint's code. Check the name."
 
 
-def check_counts(config: Settings, shards: Shards) -> None:
-    """Refuse a number of layers, labels or experts that exceeds anything in the checkpoint."""
-    sizes = (size for entry in shards.entries.values() for size in entry.shape)
-    _refuse_counts_above(max(_HARMLESS_COUNT, len(shards.entries), *sizes), config, shards)
-
-
 @contextlib.contextmanager
 def limiting_modules(config: Settings, shards: Shards) -> Iterator[None]:
-    """Stop a constructor in this thread once it has made far more modules than the tensors can fill."""
+    """Refuse a number of layers, labels or experts that exceeds anything in the checkpoint.
+
+    Also stop a constructor in this thread once it has made far more modules than the tensors can fill.
+    """
+    sizes = (size for entry in shards.entries.values() for size in entry.shape)
+    _refuse_counts_above(max(_HARMLESS_COUNT, len(shards.entries), *sizes), config, shards)
     limit = _MODULES_PER_TENSOR * len(shards.entries) + _SPARE_MODULES
     thread, made = threading.get_ident(), itertools.count()
 
@@ -87,7 +87,7 @@ def _refuse_counts_above(limit: int, config: Settings, shards: Shards) -> None:
                     raise config.error(key, cause, _REMEDY)
 
 
-def build(config: Settings, shards: Shards, dtype: torch.dtype, *, headless: bool = False) -> Any:
+def build(config: Settings, dtype: torch.dtype, *, headless: bool = False) -> Any:
     """With `headless`, leave out the head that the config names, as sentence-transformers does."""
     import transformers
 
@@ -97,11 +97,10 @@ def build(config: Settings, shards: Shards, dtype: torch.dtype, *, headless: boo
         raise config.error("model_type", cause, _NO_REMOTE_CODE)
     config_class = transformers.CONFIG_MAPPING[model_type]
     model_class = _model_class(config, config_class, headless)
-    check_counts(config, shards)
     try:
         parsed = config_class.from_dict(config_class._decode_special_floats(_cleaned(config.values)))
         parsed.name_or_path, parsed.dtype = str(config.file.parent), dtype
-        with limiting_modules(config, shards), contextlib.ExitStack() as on_meta_device:
+        with contextlib.ExitStack() as on_meta_device:
             for context in model_class.get_init_context(dtype, False, False, False):
                 on_meta_device.enter_context(context)
             model = model_class._from_config(parsed, dtype=dtype)
@@ -118,10 +117,35 @@ def build(config: Settings, shards: Shards, dtype: torch.dtype, *, headless: boo
                 tensor.data = tensor.data.float()
     _set_generation_config(model, config)
     # torch.export can't return a cache. generate() has its own setting, and still uses one.
-    for module in model.modules():
-        if getattr(getattr(module, "config", None), "use_cache", False):
-            module.config.use_cache = False
+    for module in [one for one in model.modules() if getattr(vars(one).get("config"), "use_cache", False)]:
+        module.config.use_cache, module._used_cache = False, True
     return model.eval()
+
+
+def used_cache(module: nn.Module) -> bool:
+    """Whether `build` turned off ``use_cache`` in its config, which a saved one must have on again."""
+    return "_used_cache" in vars(module)
+
+
+def drop_unstored_pooler(model: Any, keys: Iterable[str], is_pooled_otherwise: bool) -> None:
+    """An encoder from within a larger model may have no pooler, which its config doesn't tell."""
+    is_optional = is_pooled_otherwise or "add_pooling_layer" in inspect.signature(type(model)).parameters
+    if is_optional and hasattr(model, "pooler") and not any("pooler" in key for key in keys):
+        model.pooler = None
+
+
+def replaced_when_compressed(model: nn.Module) -> list[str]:
+    """Return the modules that transformers builds otherwise for compressed-tensors: Llama 4's experts."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as replacements
+
+    kinds = {
+        name for name, one in replacements.items() if "compressed-tensors" in one["quantization_methods"]
+    }
+    return [path for path, module in model.named_modules() if type(module).__name__ in kinds]
+
+
+def has_task_head(class_name: str) -> bool:
+    return re.search("For[A-Z]|LMHead", class_name) is not None
 
 
 def compute_unsaved(model: Any, optional: Iterable[str], config: Settings, shards: Shards) -> None:
@@ -171,7 +195,7 @@ def _model_class(config: Settings, config_class: type, headless: bool) -> Any:
     import transformers
 
     names = config.strings("architectures")
-    if not names or (headless and re.search("For[A-Z]|LMHead", names[0])):
+    if not names or (headless and has_task_head(names[0])):
         if config_class not in transformers.MODEL_MAPPING:
             raise config.error("architectures", "is missing")
         found = transformers.MODEL_MAPPING[config_class]

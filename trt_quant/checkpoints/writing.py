@@ -2,180 +2,189 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import inspect
 import json
-import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from trt_quant.checkpoints import diffusion, preprocessors
+from trt_quant.checkpoints import companions, diffusion
 from trt_quant.checkpoints.folder import CONFIG, STATE_FILE
 from trt_quant.checkpoints.methods import compressed_writing, own_layout
-from trt_quant.checkpoints.preprocessors import find_tokenizer
-from trt_quant.checkpoints.skeleton import was_conv1d
+from trt_quant.checkpoints.preprocessors import source_folder
+from trt_quant.checkpoints.replacing import replacing_checkpoint
 from trt_quant.checkpoints.state_file import LEGACY_FILES, write_state
+from trt_quant.checkpoints.storable import Storable, as_storable, library_of
+from trt_quant.common.context import isolated
 from trt_quant.common.files import FilePath, as_path
 from trt_quant.common.installed import require_packages
-from trt_quant.common.quiet import quiet
-from trt_quant.detection.experts.packed import ExpertInputs, ExpertWeights
+from trt_quant.common.quiet import warn
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import InputQuantizer, PackedWeight
+from trt_quant.formats import PackedWeight
+from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.state import QuantizationState, for_safetensors
 
 # An earlier checkpoint's files, which would be read in place of ours. Any other file is the user's.
 _SIDE_FILES = (STATE_FILE, *LEGACY_FILES, "hf_quant_config.json")
 _WEIGHT_SUFFIX = r"((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
+_SHARD_SIZE = "5GB"
+
+
+class _Layout(NamedTuple):
+    """A checkpoint's ``quantization_config``, its tensors, and what goes in the state file beside it."""
+
+    settings: dict[str, Any]
+    tensors: dict[str, Tensor]
+    beside: QuantizationState
 
 
 def with_saving(model: nn.Module) -> nn.Module:
     """Override ``save_pretrained``, whose own code would write packed weights under keys that nothing reads.
 
-    The override is on the instance, since the model must keep its class.
+    Each part that can save itself gets the override too. It is on the instance, which must keep its class.
     """
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = functools.partial(save_checkpoint, model)  # type: ignore[assignment]
+    for part in model.modules():
+        if hasattr(type(part), "save_pretrained") and any(
+            isinstance(module, PackedWeight) for module in part.modules()
+        ):
+            # In sentence-transformers, ``save_pretrained`` and ``push_to_hub`` call ``save``.
+            if any(cls.__module__.startswith("sentence_transformers.") for cls in type(part).__mro__):
+                vars(part)["save"] = functools.partial(save_sentence_model, part)
+            else:
+                vars(part)["save_pretrained"] = functools.partial(save_checkpoint, part)
     return model
 
 
+# Pickles name this function and the next, so they must not move.
 def save_checkpoint(
-    model: Any, save_directory: FilePath, max_shard_size: int | str = "5GB", **options: Any
+    model: Any, save_directory: FilePath, max_shard_size: int | str = _SHARD_SIZE, **options: Any
 ) -> None:
     """Write the config and the weights, with the tokenizer and processor that were beside the float model.
 
-    The layout is that of compressed-tensors if it can express the model, and else trt_quant's own.
+    The layout is that of compressed-tensors if transformers reads the same model from it, and else our own.
     """
+    if _saves_only_an_adapter(model):
+        return type(model).save_pretrained(model, save_directory, max_shard_size=max_shard_size, **options)
+    _check_options(model, options)
+    require_packages("huggingface_hub")
+    folder = as_path(save_directory)
+    with isolated(fork_rng=False):
+        storable = as_storable(model)
+        _refuse_the_source(model, folder)
+        is_diffusers = library_of(model) == "diffusers"
+        stem = diffusion.WEIGHTS if is_diffusers else "model"
+        files = {} if is_diffusers else companions.files_to_copy(model, folder)
+        layout = _choose_layout(storable)
+        with replacing_checkpoint(folder, functools.partial(_stale_files, stem)) as staging:
+            _write_shards(layout.tensors, staging, stem, max_shard_size or _SHARD_SIZE)
+            write_state(layout.beside, staging)
+            config = storable.config | {"quantization_config": layout.settings}
+            (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            if not is_diffusers:
+                companions.write_companions(model, files, staging)
+
+
+def save_sentence_model(model: Any, path: FilePath, *args: Any, **options: Any) -> None:
+    """Let sentence-transformers write its folder. It knows no packed weights, so `Dense` gets floats."""
+    folder, inner = as_path(path), set()
+    with isolated(fork_rng=False), contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if module not in inner and library_of(module):
+                as_storable(module)
+                _refuse_the_source(module, folder)
+                inner |= set(module.modules())
+            elif module not in inner and "input_quantizer" in module._modules:
+                cause = "sentence-transformers can't store a layer that rounds or rescales its input"
+                raise TrtQuantError(cause, where=name, remedy="Leave this layer in float, or use torch.save.")
+            elif module not in inner and isinstance(module, PackedWeight):
+                hooks.enter_context(module.register_state_dict_post_hook(_store_dequantized))
+        with replacing_checkpoint(folder, functools.partial(_stale_files, "model")) as staging:
+            try:
+                type(model).save(model, str(staging), *args, **options)
+            except Exception as error:
+                # tokenizers reports a full disk as a plain Exception.
+                raise OSError(str(error)) if type(error) is Exception else error from None
+
+
+def _store_dequantized(weight: PackedWeight, tensors: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for key in [key for key in tensors if key.startswith(prefix)]:
+        del tensors[key]
+    tensors[prefix.removesuffix(f"{PACKED_SUFFIX}.")] = weight().contiguous()
+
+
+def _saves_only_an_adapter(model: Any) -> bool:
+    """After ``add_adapter`` transformers saves only that, which loses nothing if the base is a checkpoint."""
+    return vars(model).get("_hf_peft_config_loaded", False) and not QuantizationState.of(model).checksums
+
+
+def _check_options(model: Any, options: dict[str, Any]) -> None:
     defaults = inspect.signature(getattr(type(model), "save_pretrained", save_checkpoint)).parameters
     changed = {
         name for name in options if name not in defaults or options[name] is not defaults[name].default
     }
     if unknown := sorted(changed - {"safe_serialization"}):
-        raise TrtQuantError(f"`{unknown[0]}` does not apply to a quantized model", remedy="Leave it out.")
-    is_diffusers = isinstance(getattr(model, "config", None), dict) and hasattr(model, "to_json_string")
-    if not (is_diffusers or hasattr(model, "main_input_name")):
-        raise TrtQuantError(
-            "only models of transformers and diffusers have a checkpoint layout",
-            where=type(model).__name__,
-            remedy="Compile it and save the engine, or save the module with torch.save.",
-        )
-    require_packages("huggingface_hub")
-    _check_can_store(model)
-    folder, source = as_path(save_directory), preprocessors.source_folder(model)
-    if source is not None and folder.exists() and folder.samefile(source):
+        remedy = "Call the model's push_to_hub method." if "push_to_hub" in unknown else "Leave it out."
+        raise TrtQuantError(f"`{unknown[0]}` does not apply to a quantized model", remedy=remedy)
+
+
+def _refuse_the_source(model: Any, folder: Path) -> None:
+    if (source := source_folder(model)) is not None and folder.exists() and folder.samefile(source):
         raise TrtQuantError(
             "this would replace the checkpoint that the model came from",
             where=str(folder),
             remedy="Give another folder.",
         )
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # An earlier checkpoint stays whole until all the new files are written.
-        with quiet(), tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
-            stem = diffusion.WEIGHTS if is_diffusers else "model"
-            settings = _write_weights(model, Path(partial), stem, max_shard_size)
-            config = model.to_json_string() if is_diffusers else _config_of(model)
-            written = {**json.loads(config), "quantization_config": settings}
-            Path(partial, CONFIG).write_text(json.dumps(written, indent=2) + "\n")
-            if not is_diffusers:
-                _write_companions(model, Path(partial), source)
-            weights = re.compile(stem + _WEIGHT_SUFFIX)
-            for old in list(folder.iterdir()):
-                is_ours = old.name in _SIDE_FILES or weights.fullmatch(old.name)
-                if is_ours and not Path(partial, old.name).exists():
-                    old.unlink()
-            for file in [path for path in Path(partial).rglob("*") if path.is_file()]:
-                os.renames(file, folder / file.relative_to(partial))
-    except OSError as error:
-        cause = f"it could not be written ({error.strerror or error})"
-        raise TrtQuantError(
-            cause, where=str(folder), remedy="Free some space, or give another folder."
-        ) from error
 
 
-def _check_can_store(model: nn.Module) -> None:
-    """Refuse what other libraries' checkpoints can have, and neither of our layouts can."""
-    for path, module in model.named_modules():
-        if isinstance(module, ExpertInputs) or (
-            isinstance(module, ExpertWeights) and module.factor is not None
-        ):
-            feature = "scales or input quantizers for each expert"
-        elif "output_quantizer" in module._modules:
-            feature = "a quantizer on a layer's output"
-        elif was_conv1d(module) and "weight" in module._parameters:
-            feature = "a float Conv1D with a transposed weight"
-        else:
-            continue
-        remedy = "Keep the checkpoint that it came from, or save the module with torch.save."
-        raise TrtQuantError(f"save_pretrained can't store {feature}", where=path, remedy=remedy)
-
-
-def _write_weights(model: Any, folder: Path, stem: str, max_shard_size: int | str) -> dict[str, Any]:
-    """Write the shards and the state file, and return the ``quantization_config``."""
-    from huggingface_hub import save_torch_state_dict
-
-    whole = QuantizationState.of(model)
-    # The loader ties these again.
-    tied = {
-        name for name, source in _ties_of(model) if whole.weights.get(name, name) is whole.weights.get(source)
-    }
-    tied -= {f"{path}.weight" for path in whole.inputs}
-    state = whole.replace(weights={name: one for name, one in whole.weights.items() if name not in tied})
+def _choose_layout(storable: Storable) -> _Layout:
+    model, names, state, floats = storable.empty, storable.names, storable.state, storable.floats
+    reason = compressed_writing.why_not(model, names, state, floats)
+    state, floats = _without_tied(model, state, floats)
     beside = QuantizationState(input_scales=state.input_scales, output_scales=state.output_scales)
-    if stem == "model" and compressed_writing.can_express(model, whole):
-        settings, tensors = compressed_writing.layout_of(model, state)
+    if reason is None:
+        settings, tensors = compressed_writing.layout_of(model, names, state)
         for name, table in compressed_writing.tables_of(model, state).items():
             beside.table_scales[name.rpartition(".")[0]] = table.format.element, table.scale
     else:
+        warn(f"only trt_quant.from_pretrained can read this {type(model).__name__} checkpoint: {reason}.")
         settings, tensors = own_layout.layout_of(state)
-    save_torch_state_dict(
-        for_safetensors(_float_tensors(model) | tensors),
-        folder,
-        filename_pattern=stem + "{suffix}.safetensors",
-        max_shard_size=max_shard_size,
-        metadata={"format": "pt"},
-    )
-    write_state(beside, folder)
-    return settings
+    return _Layout(settings, floats | tensors, beside)
 
 
-def _float_tensors(model: Any) -> dict[str, Tensor]:
-    """Return the float parameters and buffers. Tied ones are stored under their source's name only."""
-    modules = model.named_modules(remove_duplicate=False)
-    ours = {path for path, module in modules if isinstance(module, PackedWeight | InputQuantizer)}
-    state = model.state_dict(keep_vars=True)
-    tied = {name for name, source in _ties_of(model) if state.get(source) is state.get(name)}
-    return {key: one for key, one in state.items() if key not in tied and key.rpartition(".")[0] not in ours}
+def _without_tied(
+    model: nn.Module, state: QuantizationState, floats: dict[str, Tensor]
+) -> tuple[QuantizationState, dict[str, Tensor]]:
+    """Leave out the weights that a reader ties again, unless they have an input quantizer to store."""
+    both = {**floats, **state.weights}
+    ties = getattr(model, "all_tied_weights_keys", {})
+    tied = {name for name, source in ties.items() if name != source and both.get(name) is both.get(source)}
+    tied -= {f"{path}.weight" for path in state.inputs} & state.weights.keys()
+    weights = {name: weight for name, weight in state.weights.items() if name not in tied}
+    return state.replace(weights=weights), {name: one for name, one in floats.items() if name not in tied}
 
 
-def _ties_of(model: nn.Module) -> Iterable[tuple[str, str]]:
-    """Return each tied weight's name and its source's. diffusers ties none."""
-    return getattr(model, "all_tied_weights_keys", {}).items()
+def _write_shards(tensors: dict[str, Tensor], folder: Path, stem: str, max_shard_size: int | str) -> None:
+    from huggingface_hub import save_torch_state_dict
+
+    try:
+        save_torch_state_dict(
+            for_safetensors(tensors),
+            folder,
+            filename_pattern=stem + "{suffix}.safetensors",
+            max_shard_size=max_shard_size,
+            metadata={"format": "pt"},
+        )
+    except (TypeError, ValueError) as error:
+        cause = f"the weights can't be written in shards of {max_shard_size!r:.40} ({error})"
+        raise TrtQuantError(cause, remedy='Pass a max_shard_size such as "5GB".') from error
 
 
-def _config_of(model: Any) -> str:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    return config.to_json_string()
-
-
-def _write_companions(model: Any, folder: Path, source: Path | None) -> None:
-    """Write the generation config, and copy the sentence head, the tokenizer and the processor."""
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    if source is not None and hasattr(model, "sentence_head"):
-        from trt_quant.checkpoints.sentences import SentenceModules
-
-        SentenceModules(source).copy_to(folder)
-    if (tokenizer := find_tokenizer(model)) is not None:
-        tokenizer.save_pretrained(folder)
-    for file in (
-        source / name for name in preprocessors.PROCESSOR_FILES if source and (source / name).exists()
-    ):
-        shutil.copyfile(file, folder / file.name)
+def _stale_files(stem: str, old: Path, new: Path) -> list[Path]:
+    weights = re.compile(stem + _WEIGHT_SUFFIX)
+    files = [path for path in old.iterdir() if path.name in _SIDE_FILES or weights.fullmatch(path.name)]
+    files += companions.superseded_files(old, new)
+    return [path for path in files if not (new / path.relative_to(old)).exists()]

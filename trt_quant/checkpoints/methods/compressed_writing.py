@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trt_quant.checkpoints.skeleton import was_conv1d
+from trt_quant.checkpoints.names import Names, TransformersNames
+from trt_quant.checkpoints.skeleton import replaced_when_compressed
+from trt_quant.common.text import abridged
 from trt_quant.formats import (
     FP4,
     FP8,
@@ -34,21 +37,42 @@ def tables_of(model: Any, state: QuantizationState) -> dict[str, PackedWeight]:
     return {n: state.weights[n] for n, one in modules.items() if isinstance(one, nn.Embedding) or one is head}
 
 
-def can_express(model: Any, state: QuantizationState) -> bool:
+def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable[str]) -> str | None:
+    """Say why transformers would not read the same model from this layout; None if it would.
+
+    `model` is the empty one that a reader builds, and `floats` are the names of the other tensors.
+    """
+    if not isinstance(names, TransformersNames):
+        return "diffusers has no layout for these weights"
     tables = tables_of(model, state)
     layers = {name: weight for name, weight in state.weights.items() if name not in tables}
-    return (
-        bool(layers)
-        and state.inputs.keys() <= set(map(_path, layers))
-        and not any(map(was_conv1d, model.modules()))
-        and all(type(weight) is PackedWeight and weight.format in _PER_CHANNEL for weight in tables.values())
-        and all(
-            name.endswith(".weight")
-            and isinstance(model.get_submodule(_path(name)), nn.Linear)
-            and _can_express_layer(weight, state.inputs.get(_path(name)))
-            for name, weight in layers.items()
-        )
-    )
+    if not layers:
+        return "none of its linear layers is quantized"
+    ties = model.all_tied_weights_keys
+    obstacles = {
+        "compressed-tensors can't quantize the input of {}": state.inputs.keys() - map(_path, layers),
+        "compressed-tensors has no form for {}": [
+            *(
+                n
+                for n, one in tables.items()
+                if type(one) is not PackedWeight or one.format not in _PER_CHANNEL
+            ),
+            *(n for n in layers if not _can_express_weight(model, n, state)),
+        ],
+        "transformers can't tie the quantized {}": layers.keys() & {*ties, *ties.values()},
+        "transformers would replace {} with other modules": replaced_when_compressed(model),
+        "transformers would rearrange {}": [
+            name
+            for name in (*floats, *state.weights)
+            if names.is_converted(name) or names.tensor(name) != name
+        ],
+    }
+    return next((text.format(abridged(sorted(found))) for text, found in obstacles.items() if found), None)
+
+
+def _can_express_weight(model: nn.Module, name: str, state: QuantizationState) -> bool:
+    is_linear = name.endswith(".weight") and isinstance(model.get_submodule(_path(name)), nn.Linear)
+    return is_linear and _can_express_layer(state.weights[name], state.inputs.get(_path(name)))
 
 
 def _can_express_layer(weight: PackedWeight, quantizer: InputQuantizer | None) -> bool:
@@ -69,8 +93,8 @@ def _can_express_layer(weight: PackedWeight, quantizer: InputQuantizer | None) -
     return is_per_token or quantizer.format == format.replace(block=PER_TENSOR)
 
 
-def layout_of(model: Any, state: QuantizationState) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the ``quantization_config`` and the tensors for a state that it `can_express`."""
+def layout_of(model: Any, names: Names, state: QuantizationState) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the ``quantization_config`` and the tensors for a state that `why_not` admits."""
     tables = tables_of(model, state)
     layers = {_path(name): weight for name, weight in state.weights.items() if name not in tables}
     groups: dict[str, dict[str, Any]] = {}

@@ -17,14 +17,14 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.formats import attach_input_quantizer
 from trt_quant.formats.state import MALFORMED, QuantizationState, read_block, read_layer
 
-_VERSION = 1
+METHOD, _VERSION = "trt-quant", 1
 
 
 def layout_of(state: QuantizationState) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the ``quantization_config`` and the tensors for the state's weights and input quantizers."""
     description, tensors = QuantizationState(state.weights, state.inputs).serialize()
     entries = {key: description[key] for key in ("layers", "blocks")}
-    return {"quant_method": "trt-quant", "version": _VERSION, **entries}, tensors
+    return {"quant_method": METHOD, "version": _VERSION, **entries}, tensors
 
 
 class OwnLayout(Method):
