@@ -1,4 +1,4 @@
-"""Reads experts that a checkpoint quantizes one by one into the stacks that transformers has for them."""
+"""Converts between experts that a checkpoint quantizes one by one, and the stacks of transformers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from trt_quant.checkpoints.methods import Method
@@ -16,6 +17,7 @@ from trt_quant.checkpoints.shards import Shards
 from trt_quant.detection.experts.packed import ExpertInputs, ExpertWeights, as_expert_weights, round_alike
 from trt_quant.detection.experts.routed import is_experts, projections_of
 from trt_quant.detection.torchao.tensors import LayerQuantization
+from trt_quant.formats import PackedWeight
 from trt_quant.ir.stacking import stack_rows
 
 _KEY = re.compile(r"(?P<experts>.+)\.(?P<number>\d+)\.(?P<matrix>w[123]|(gate|up|down)_proj)\.(?P<part>\w+)")
@@ -45,12 +47,54 @@ def read_experts(model: nn.Module, shards: Shards, names: Names, method: Method)
         if path is None or not is_experts(experts) or experts.is_transposed or experts.has_bias:
             continue
         layer = QuantizedLayer(path, stored_name, experts, shards)
-        first = ("gate_proj", "up_proj") if experts.has_gate else ("up_proj",)
-        for parameter, parts in zip(projections_of(experts), (first, ("down_proj",)), strict=True):
+        for parameter, parts in _parts_of(experts).items():
             members = _members(layer, parameter, parts, matrices)
             quantizations = [method.read(member).get("weight") for member in members]
             if any(quantizations):
                 yield _stacked(layer, parameter, members, quantizations, len(parts))
+
+
+def split_experts(model: nn.Module, names: Names, name: str, stack: PackedWeight) -> dict[str, PackedWeight]:
+    """Undo the stacking: return each expert's matrices, by their modules' paths in a checkpoint.
+
+    The result is empty unless transformers joins those matrices to this very stack.
+    """
+    path, _, parameter = name.rpartition(".")
+    experts: Any = model.get_submodule(path)
+    if not is_experts(experts) or experts.is_transposed or experts.has_bias or stack.offset is not None:
+        return {}
+    usual = _parts_of(experts)[parameter]
+    mixtrals = [next(old for old, new in _MIXTRAL_NAMES.items() if new == part) for part in usual]
+    for parts in (usual, mixtrals):
+        paths = [f"{path}.{number}.{part}" for number in range(stack.shape[0]) for part in parts]
+        if _are_stacked_as(name, [f"{one}.weight" for one in paths], stack.shape[0], names):
+            shape = stack.shape[1] // len(parts), stack.shape[2]
+            pieces = zip(
+                paths, stack.payload.chunk(len(paths)), stack.scale.flatten().chunk(len(paths)), strict=True
+            )
+            return {
+                one: PackedWeight(payload, scale, None, None, shape, stack.format, stack.dtype)
+                for one, payload, scale in pieces
+            }
+    return {}
+
+
+def _are_stacked_as(name: str, keys: list[str], count: int, names: Names) -> bool:
+    """Let transformers join small matrices under these keys, and see where their values land."""
+    if not all(names.tensor(key) == name and names.is_converted(key) for key in keys):
+        return False
+    marks = torch.arange(len(keys) * 6.0).reshape(-1, 2, 3)
+    try:
+        joined = dict(names.converted(dict(zip(keys, marks, strict=True))))
+    except (RuntimeError, ValueError, LookupError):
+        return False
+    return joined.keys() == {name} and torch.equal(joined[name], marks.reshape(count, -1, 3))
+
+
+def _parts_of(experts: Any) -> dict[str, tuple[str, ...]]:
+    """Return, for each stack, the matrices that an expert has in it."""
+    first = ("gate_proj", "up_proj") if experts.has_gate else ("up_proj",)
+    return dict(zip(projections_of(experts), (first, ("down_proj",)), strict=True))
 
 
 def _members(

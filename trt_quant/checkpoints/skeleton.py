@@ -144,6 +144,13 @@ def replaced_when_compressed(model: nn.Module) -> list[str]:
     return [path for path, module in model.named_modules() if type(module).__name__ in kinds]
 
 
+def dequantizes_experts() -> bool:
+    """Whether this transformers reads the experts of compressed-tensors. Older ones leave them random."""
+    from transformers.quantizers import quantizer_compressed_tensors
+
+    return hasattr(quantizer_compressed_tensors, "CompressedTensorsDequantize")
+
+
 def has_task_head(class_name: str) -> bool:
     return re.search("For[A-Z]|LMHead", class_name) is not None
 

@@ -170,9 +170,14 @@ def _without_tied(
 def _write_shards(tensors: dict[str, Tensor], folder: Path, stem: str, max_shard_size: int | str) -> None:
     from huggingface_hub import save_torch_state_dict
 
+    # It refuses a view of a larger tensor, such as one expert's rows.
+    whole = {
+        key: one if one.nbytes == one.untyped_storage().nbytes() else one.clone()
+        for key, one in for_safetensors(tensors).items()
+    }
     try:
         save_torch_state_dict(
-            for_safetensors(tensors),
+            whole,
             folder,
             filename_pattern=stem + "{suffix}.safetensors",
             max_shard_size=max_shard_size,

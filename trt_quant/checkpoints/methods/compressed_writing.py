@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trt_quant.checkpoints.experts import split_experts
 from trt_quant.checkpoints.names import Names, TransformersNames
-from trt_quant.checkpoints.skeleton import replaced_when_compressed
+from trt_quant.checkpoints.skeleton import dequantizes_experts, replaced_when_compressed
 from trt_quant.common.text import abridged
+from trt_quant.detection.experts.packed import ExpertWeights
 from trt_quant.formats import (
     FP4,
     FP8,
@@ -28,6 +30,7 @@ from trt_quant.formats import (
 from trt_quant.formats.state import QuantizationState
 
 _PER_CHANNEL = (Format(INT8, PER_ROW), Format(FP8, PER_ROW))
+_EXPERTS = r"re:.*experts\.\d+\.(gate_proj|up_proj|down_proj|w[123])$"
 
 
 def tables_of(model: Any, state: QuantizationState) -> dict[str, PackedWeight]:
@@ -49,6 +52,7 @@ def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable
     if not layers:
         return "none of its linear layers is quantized"
     ties = model.all_tied_weights_keys
+    stacks = {name: one.format for name, one in layers.items() if isinstance(one, ExpertWeights)}
     obstacles = {
         "compressed-tensors can't quantize the input of {}": state.inputs.keys() - map(_path, layers),
         "compressed-tensors has no form for {}": [
@@ -57,7 +61,10 @@ def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable
                 for n, one in tables.items()
                 if type(one) is not PackedWeight or one.format not in _PER_CHANNEL
             ),
-            *(n for n in layers if not _can_express_weight(model, n, state)),
+            *(n for n in layers if not _can_express_weight(model, names, n, state)),
+        ],
+        "transformers reads all experts in one format, unlike {}": [
+            name for name, format in stacks.items() if format != next(iter(stacks.values()))
         ],
         "transformers can't tie the quantized {}": layers.keys() & {*ties, *ties.values()},
         "transformers would replace {} with other modules": replaced_when_compressed(model),
@@ -70,13 +77,19 @@ def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable
     return next((text.format(abridged(sorted(found))) for text, found in obstacles.items() if found), None)
 
 
-def _can_express_weight(model: nn.Module, name: str, state: QuantizationState) -> bool:
-    is_linear = name.endswith(".weight") and isinstance(model.get_submodule(_path(name)), nn.Linear)
-    return is_linear and _can_express_layer(state.weights[name], state.inputs.get(_path(name)))
+def _can_express_weight(model: nn.Module, names: Names, name: str, state: QuantizationState) -> bool:
+    module, weight = model.get_submodule(_path(name)), state.weights[name]
+    if not _can_express_layer(weight, quantizer := state.inputs.get(_path(name))):
+        return False
+    if isinstance(weight, ExpertWeights):
+        # transformers dequantizes experts as it loads: with no global scale, and for inputs in float.
+        is_plain = quantizer is None and weight.global_scale is None and _path(name).endswith("experts")
+        return is_plain and dequantizes_experts() and bool(split_experts(model, names, name, weight))
+    return name.endswith(".weight") and isinstance(module, nn.Linear)
 
 
 def _can_express_layer(weight: PackedWeight, quantizer: InputQuantizer | None) -> bool:
-    format, columns = weight.format, weight.shape[1]
+    format, columns = weight.format, weight.shape[-1]
     is_nvfp4 = format == NVFP4 and weight.global_scale is not None
     is_int4 = format == Format(INT4, (1, format.block[-1])) and format.is_blocked
     if not (format in _PER_CHANNEL or is_nvfp4 or is_int4) or columns % max(format.block[-1], 1):
@@ -96,14 +109,22 @@ def _can_express_layer(weight: PackedWeight, quantizer: InputQuantizer | None) -
 def layout_of(model: Any, names: Names, state: QuantizationState) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the ``quantization_config`` and the tensors for a state that `why_not` admits."""
     tables = tables_of(model, state)
-    layers = {_path(name): weight for name, weight in state.weights.items() if name not in tables}
     groups: dict[str, dict[str, Any]] = {}
     tensors = {name: weight() for name, weight in tables.items()}
-    for path, weight in layers.items():
-        scheme = _scheme(weight.format, state.inputs.get(path))
-        groups.setdefault(json.dumps(scheme), {**scheme, "targets": []})["targets"].append(path)
-        parts = _tensors(weight, state.inputs.get(path), scheme["format"])
-        tensors |= {f"{path}.{part}": tensor for part, tensor in parts.items()}
+    for name, weight in ((name, one) for name, one in state.weights.items() if name not in tables):
+        quantizer, is_stack = state.inputs.get(_path(name)), isinstance(weight, ExpertWeights)
+        scheme = _scheme(weight.format, quantizer)
+        # transformers finds the experts' group by a pattern with that word.
+        target = _EXPERTS if is_stack else _path(name)
+        group = groups.setdefault(json.dumps([scheme, is_stack]), {**scheme, "targets": []})
+        if target not in group["targets"]:
+            group["targets"].append(target)
+        matrices = split_experts(model, names, name, weight) if is_stack else {_path(name): weight}
+        for path, matrix in matrices.items():
+            tensors |= {
+                f"{path}.{part}": one for part, one in _tensors(matrix, quantizer, scheme["format"]).items()
+            }
+    layers = {_path(name) for name in state.weights if name not in tables}
     layouts = {group["format"] for group in groups.values()}
     settings = {
         "quant_method": "compressed-tensors",
