@@ -17,7 +17,7 @@ from trt_quant.report import Report
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.stock import as_stock_module
-from trt_quant.saving.lora import slots_of, with_adapter
+from trt_quant.saving.lora import layer_names_of, with_adapter
 from trt_quant.saving.reading import read_artifact
 from trt_quant.saving.values import torch_constant
 from trt_quant.saving.writing import save
@@ -127,7 +127,7 @@ class CompiledModule(nn.Module):
 
         if isinstance(scale, bool) or not isinstance(scale, int | float):
             raise TrtQuantError(f"`scale` is {scale!r:.40}", remedy="Pass a number.")
-        adapter = read_adapter(source, slots_of(self._artifact), scale)
+        adapter = read_adapter(source, layer_names_of(self._artifact), scale)
         self._use(with_adapter(self._artifact, adapter, os.fspath(source)))
 
     def unload_lora(self) -> None:

@@ -1,4 +1,4 @@
-"""The files that go with a checkpoint's weights: generation config, tokenizer, processor, sentence modules."""
+"""The files beside a checkpoint's weights: generation config, tokenizer, processor, sentence modules."""
 
 from __future__ import annotations
 

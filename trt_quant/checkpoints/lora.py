@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from torch import Tensor
 
 from trt_quant.checkpoints.config import Settings, parse_object
 from trt_quant.checkpoints.folder import ADAPTER_CONFIG, download, is_hub_name
+from trt_quant.checkpoints.lora_config import TRAINING_STATE, unplain_settings
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
@@ -31,37 +33,36 @@ _PREFIXES = (
     "lora_transformer_",
 )
 _TEXT_ENCODER = re.compile(r"text_encoder(_\d)?\.|lora_te\d?_")
-_VARIANTS = (
-    "use_dora",
-    "lora_bias",
-    "use_qalora",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "arrow_config",
-)
-# These take the adapter's first value out of the base model's weights.
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _BUILD_IN = "Apply it with its library, and compile the result without lora_rank."
 
 
 def read_adapter(
-    source: str | os.PathLike[str], layers: Collection[str], scale: float
+    source: str | os.PathLike[str], layers: Mapping[str, str | None], scale: float
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    """Return ``down`` and the scaled ``up`` for each of these layers that the adapter changes."""
+    """Return ``down`` and the scaled ``up`` for each layer that the adapter changes, by its path.
+
+    `layers` gives the path for each name that a layer may have, or None if the engine lacks that module.
+    """
     file = _find_file(source)
     with Shards(file.parent, file) as shards:
-        parts, skipped = _group_by_layer(shards, layers)
+        parts, skipped, strays = _group_by_layer(shards, layers)
+        keys = [*(key for roles in parts.values() for key in roles.values()), *strays, *skipped, ""]
+        config = _config_of(file, shards, keys[0])
+        _check_plain(shards, config, parts, strays)
         if not parts:
             raise TrtQuantError(
                 "it has no LoRA weights for this model", where=str(file), remedy="Check the file."
             )
-        config = _config_of(file, shards, next(iter(parts.values()))["down"])
         adapter = {path: _read_layer(shards, keys, path, config, scale) for path, keys in parts.items()}
     first = next(iter(parts.values()))
     if first["down"].startswith("base_model.") and "alpha" not in first and not config:
         warn(f"{file}: PEFT keeps the scale in {ADAPTER_CONFIG}, which is not beside it. 1 is assumed.")
-    if skipped:
-        warn(f"{file}: {abridged(skipped)} adapt a text encoder, which is no part of this engine.")
+    if encoders := [key for key in skipped if _TEXT_ENCODER.match(key)]:
+        warn(f"{file}: {abridged(encoders)} adapt a text encoder, which is no part of this engine.")
+    if unused := [key for key in skipped if not _TEXT_ENCODER.match(key)]:
+        warn(
+            f"{file}: {abridged(unused)} are skipped: they adapt a part of the model that this engine lacks."
+        )
     return adapter
 
 
@@ -81,30 +82,56 @@ def _find_file(source: str | os.PathLike[str]) -> Path:
     return found[0]
 
 
-def _group_by_layer(shards: Shards, layers: Collection[str]) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """Return each layer's keys by their roles, and the keys that are for a pipeline's text encoders."""
+def _group_by_layer(
+    shards: Shards, layers: Mapping[str, str | None]
+) -> tuple[dict[str, dict[str, str]], list[str], list[str]]:
+    """Return each layer's keys by their roles, the keys for parts that the engine lacks, and the others."""
     # Kohya's scripts write each dot as an underscore, and older diffusers put adapters in the processors.
-    aliases = {path.replace(".", "_"): path for path in layers} | {path: path for path in layers}
-    aliases |= {re.sub(r"(to_\w+)(\.0)?$", r"processor.\1", path): path for path in layers if ".to_" in path}
+    aliases = {name.replace(".", "_"): path for name, path in layers.items()} | dict(layers)
+    aliases |= {
+        re.sub(r"(to_\w+)(\.0)?$", r"processor.\1", name): path
+        for name, path in layers.items()
+        if ".to_" in name
+    }
+    absent = {name for name, path in aliases.items() if path is None}
     parts: dict[str, dict[str, str]] = defaultdict(dict)
-    skipped = []
+    skipped, strays = [], []
     for key in shards.entries:
+        if any(state in key for state in TRAINING_STATE):
+            continue
         match = _KEY.fullmatch(key)
         names = (match["layer"].removeprefix(prefix) for prefix in _PREFIXES) if match else ()
-        path = next((aliases[name] for name in names if name in aliases), None)
-        if path is None and _TEXT_ENCODER.match(key):
-            skipped.append(key)
-        elif match is None:
-            raise shards.error(key, "is no weight of a plain LoRA, and only those can be swapped", _BUILD_IN)
-        elif path is None:
-            remedy = "If it is a linear layer of this model, name it in lora_modules when compiling."
-            raise shards.error(key, "is for a layer that has no room for an adapter in the engine", remedy)
+        path = next((aliases[name] for name in names if aliases.get(name) is not None), None)
+        if match is None or path is None:
+            is_absent = _TEXT_ENCODER.match(key) or not absent.isdisjoint(_owners_of(key))
+            (skipped if is_absent else strays).append(key)
         elif parts[path].setdefault(_HALVES[match["half"]], key) != key:
             raise shards.error(key, f"appears twice, also as {parts[path][_HALVES[match['half']]]}")
+    return parts, skipped, strays
+
+
+def _owners_of(key: str) -> Iterator[str]:
+    """Yield the names of the modules that a key may lie within."""
+    name = match["layer"] if (match := _KEY.fullmatch(key)) else key
+    for prefix in filter(name.startswith, _PREFIXES):
+        yield from itertools.accumulate(name.removeprefix(prefix).split("."), "{}.{}".format)
+
+
+def _check_plain(
+    shards: Shards, config: Settings, parts: dict[str, dict[str, str]], strays: list[str]
+) -> None:
+    others = [key for key in strays if not _KEY.fullmatch(key)]
+    for key, cause in unplain_settings(config.values):
+        evidence = f": {others[0]} is no weight of a plain LoRA" if others else ""
+        raise config.error(key, cause + evidence, _BUILD_IN)
+    for key in others:
+        raise shards.error(key, "is no weight of a plain LoRA, and only those can be swapped", _BUILD_IN)
+    for key in strays:
+        remedy = "If it is a linear layer of this model, name it in lora_modules when compiling."
+        raise shards.error(key, "is for a layer that has no room for an adapter in the engine", remedy)
     for keys in parts.values():
         if missing := {"down", "up"} - keys.keys():
             raise shards.error(next(iter(keys.values())), f"is stored without its {min(missing)} projection")
-    return parts, skipped
 
 
 def _config_of(file: Path, shards: Shards, first_key: str) -> Settings:
@@ -116,13 +143,8 @@ def _config_of(file: Path, shards: Shards, first_key: str) -> Settings:
     else:
         values = parse_object(shards.metadata[file].get("lora_adapter_metadata", "{}"), file)
         component = first_key.partition(".")[0] + "."
-        config = Settings(file, {key.removeprefix(component): value for key, value in values.items()})
-    if (kind := config.get("peft_type", str, "LORA")).upper() != "LORA":
-        raise config.error("peft_type", f"is {kind!r}, and only LoRA can be swapped", _BUILD_IN)
-    for key in filter(config.values.get, _VARIANTS):
-        raise config.error(key, "is set, and only plain LoRA can be swapped", _BUILD_IN)
-    if str(start := config.values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
-        raise config.error("init_lora_weights", f"is {start!r}, which changes the base model too", _BUILD_IN)
+        own = {key.removeprefix(component): value for key, value in values.items()}
+        config = Settings(file, {key: value for key, value in own.items() if "." not in key})
     return config
 
 
@@ -140,15 +162,21 @@ def _read_layer(
     down, up = (shards.take(keys[role]).float() for role in ("down", "up"))
     if (rank := len(down)) != up.shape[1]:
         raise shards.error(keys["up"], f"has rank {up.shape[1]}, but its down projection has {rank}")
-    alpha = float(shards.take(keys["alpha"])) if "alpha" in keys else _alpha(config, path, rank)
+    # A pattern may name the layer as it was called in training.
+    names = path, keys["down"].rpartition(".lora")[0].removeprefix("base_model.model.")
+    alpha = float(shards.take(keys["alpha"])) if "alpha" in keys else _alpha(config, names, rank)
     return down, up * (scale * alpha / (math.sqrt(rank) if config.get("use_rslora", bool, False) else rank))
 
 
-def _alpha(config: Settings, path: str, rank: int) -> float:
+def _alpha(config: Settings, names: tuple[str, str], rank: int) -> float:
     if not config:
         return rank
     patterns = config.child("alpha_pattern")
-    matching = (key for key in patterns.values if config.matches("alpha_pattern", rf"(.*\.)?({key})$", path))
+    matching = (
+        key
+        for key, name in itertools.product(patterns.values, names)
+        if config.matches("alpha_pattern", rf"(.*\.)?({key})$", name)
+    )
     owner, key = next(((patterns, key) for key in matching), (config, "lora_alpha"))
     if type(alpha := owner.values.get(key)) not in (int, float):
         raise owner.error(key, "is missing, or no number")

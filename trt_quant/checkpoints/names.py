@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def library_of(model: nn.Module) -> str | None:
+    """Return the library whose checkpoints can hold this model. A wrapper's class has none."""
+    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__}
+    known = {("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")}
+    return next((library for library, _ in bases & known), None)
 
 
 class Names:
@@ -117,3 +124,22 @@ class TransformersNames(Names):
         return rename_source_key(
             key, self._renamings, converters, self._model.base_model_prefix, self._tensors
         )
+
+
+def former_names(model: Any, paths: Iterable[str]) -> dict[str, str]:
+    """Return the names that older transformers had for these modules, each with the present one."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    undoings = [one.reverse_transform() for one in reversed(renamings)]
+    found = {}
+    for path in paths:
+        # Releases in between had some of the renamings, but not all.
+        keys = {present := f"{path}.weight"}
+        for undoing in undoings:
+            keys |= {undoing.rename_source_key(key)[0] for key in keys}
+        for key in sorted(keys - {present}):
+            if rename_source_key(key, renamings, [])[0] == present:
+                found[key.rpartition(".")[0]] = path
+    return found

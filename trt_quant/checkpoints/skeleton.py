@@ -144,6 +144,27 @@ def replaced_when_compressed(model: nn.Module) -> list[str]:
     return [path for path, module in model.named_modules() if type(module).__name__ in kinds]
 
 
+def initializes_without(model: Any, names: Iterable[str]) -> bool:
+    """Whether transformers can finish loading the empty model if it lacks these parameters.
+
+    It runs the model's initialization then too, which may read the ``weight`` that packing renames.
+    """
+    trial = copy.deepcopy(model)
+    for name in names:
+        path, _, leaf = name.rpartition(".")
+        trial.get_submodule(path)._parameters.pop(leaf, None)
+    for tensor in [*trial.parameters(), *trial.buffers()]:
+        tensor._is_hf_initialized = True
+    for module in trial.modules():
+        module._is_hf_initialized = False
+    try:
+        with torch.device("meta"):
+            trial.initialize_weights()
+    except AttributeError:
+        return False
+    return True
+
+
 def dequantizes_experts() -> bool:
     """Whether this transformers reads the experts of compressed-tensors. Older ones leave them random."""
     from transformers.quantizers import quantizer_compressed_tensors

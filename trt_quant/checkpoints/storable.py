@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from trt_quant.checkpoints import diffusion, skeleton
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.folder import CONFIG, WEIGHTS_KEY
-from trt_quant.checkpoints.names import Names, TransformersNames
+from trt_quant.checkpoints.names import Names, TransformersNames, library_of
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.detection.experts.packed import ExpertInputs, ExpertWeights
@@ -23,6 +23,7 @@ from trt_quant.formats import InputQuantizer, PackedWeight
 from trt_quant.formats.state import QuantizationState
 
 _OTHERWISE = "Compile it and save the engine, or save the module with torch.save."
+_WHOLE = "If it is a part, save the whole model. Else compile it and save the engine, or use torch.save."
 _WITHOUT_ADAPTER = (
     "Merge the adapter before quantizing. Or save the quantized base model alone, and the adapter from the "
     "float model."
@@ -45,13 +46,6 @@ class Storable(NamedTuple):
     floats: dict[str, Tensor]
 
 
-def library_of(model: nn.Module) -> str | None:
-    """Return the library whose checkpoints can hold this model. A wrapper's class has none."""
-    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__}
-    known = {("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")}
-    return next((library for library, _ in bases & known), None)
-
-
 def as_storable(model: Any) -> Storable:
     _check_modules(model)
     if (library := library_of(model)) is None:
@@ -72,8 +66,10 @@ def as_storable(model: Any) -> Storable:
         empty = build(Settings(Path(type(model).__name__, CONFIG), config), dtype)
     except (TrtQuantError, TypeError, ValueError) as error:
         cause = f"{library} can't build it again from its config ({getattr(error, 'cause', error)})"
-        remedy = f"If it is a part, save the whole model. {_OTHERWISE}"
-        raise TrtQuantError(cause, where=type(model).__name__, remedy=remedy) from error
+        raise TrtQuantError(cause, where=type(model).__name__, remedy=_WHOLE) from error
+    if not empty.state_dict():  # An abstract base class.
+        cause = f"{library} doesn't export this class, and a checkpoint's own code is never loaded"
+        raise TrtQuantError(cause, where=type(model).__name__, remedy=_WHOLE)
     skeleton.drop_unstored_pooler(empty, [*floats, *state.weights], hasattr(model, "sentence_head"))
     names = Names(empty) if library == "diffusers" else TransformersNames(empty)
     storable = Storable(config, empty, names, state, floats)
@@ -87,7 +83,7 @@ def _check_modules(model: nn.Module) -> None:
     """Refuse adapters, and what other libraries' checkpoints can have but neither of our layouts can."""
     for path, module in model.named_modules():
         remedy = "Keep the checkpoint that it came from, or save the module with torch.save."
-        if "base_layer" in module._modules or "prompt_encoder" in module._modules:
+        if type(module).__module__.startswith("peft."):
             feature, remedy = "a PEFT adapter together with quantized weights", _WITHOUT_ADAPTER
         elif isinstance(module, ExpertInputs) or (
             isinstance(module, ExpertWeights) and module.factor is not None
@@ -148,6 +144,6 @@ def _check_tensors(storable: Storable, where: str) -> None:
             cause = (
                 f"it could not be read back: the model that its config describes {fault} {abridged(names)}"
             )
-            raise TrtQuantError(cause, where=where, remedy=f"Make the config match. Or: {_OTHERWISE}")
+            raise TrtQuantError(cause, where=where, remedy="Make the config match, or use torch.save.")
     if empty := [name for name, tensor in floats.items() if tensor.is_meta]:
         raise TrtQuantError("it is on the meta device", where=empty[0], remedy="Load the weights first.")

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from trt_quant.checkpoints import companions, diffusion
 from trt_quant.checkpoints.folder import CONFIG, STATE_FILE
 from trt_quant.checkpoints.methods import compressed_writing, own_layout
+from trt_quant.checkpoints.names import library_of
 from trt_quant.checkpoints.preprocessors import source_folder
 from trt_quant.checkpoints.replacing import replacing_checkpoint
 from trt_quant.checkpoints.state_file import LEGACY_FILES, write_state
-from trt_quant.checkpoints.storable import Storable, as_storable, library_of
+from trt_quant.checkpoints.storable import Storable, as_storable
 from trt_quant.common.context import isolated
 from trt_quant.common.files import FilePath, as_path
 from trt_quant.common.installed import require_packages

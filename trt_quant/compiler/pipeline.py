@@ -73,7 +73,8 @@ def run_pipeline(
     )
     if lora is not None:
         own = {path: weights for path, weights in lora.adapter.items() if path in lora.slots}
-        artifact = with_adapter(with_slots(artifact, lora.slots, lora.stacks), own, type(model).__name__)
+        artifact = with_slots(artifact, lora.slots, lora.stacks, lora.other_names(exported.program))
+        artifact = with_adapter(artifact, own, type(model).__name__)
     if isinstance(model, nn.Module) and (metadata := ModelMetadata.of(unwrap(model))) != ModelMetadata():
         artifact = artifact.attach({METADATA: metadata.encode()})
     return artifact

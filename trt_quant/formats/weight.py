@@ -13,6 +13,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.formats import arithmetic
 from trt_quant.formats.element import FP8
 from trt_quant.formats.exact_buffers import ExactBuffers
+from trt_quant.formats.foreign_saving import refuse_foreign_saving
 from trt_quant.formats.format import Format
 from trt_quant.formats.ops import DEQUANTIZE
 
@@ -131,6 +132,10 @@ class PackedWeight(ExactBuffers):
 
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.format.describe()}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        refuse_foreign_saving(prefix.rstrip("."))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype

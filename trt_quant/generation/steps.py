@@ -67,6 +67,10 @@ class Step(nn.Module):
             "values": [layer.values for layer in cache.layers],
         }
 
+    def get_base_model(self) -> Any:
+        """Return the model of transformers, as PEFT's wrapper does. An adapter's names follow its class."""
+        return without_peft(self._call_model.__self__)  # type: ignore[attr-defined]
+
     def make_cache(self, keys: list[Tensor], values: list[Tensor]) -> Any:
         """Wrap the tensors in a transformers cache that keeps every token.
 

@@ -49,14 +49,35 @@ def slots_of(artifact: Artifact) -> dict[str, Slot]:
     raise artifact.damaged(LORA)
 
 
-def with_slots(artifact: Artifact, slots: Mapping[str, Slot], stacks: Mapping[str, Tensor]) -> Artifact:
-    """Turn the program's last inputs, which are the stacks, into its constants."""
+def layer_names_of(artifact: Artifact) -> dict[str, str | None]:
+    """Return the slot's path for each name that an adapter may use; None for a module that never runs."""
+    own = {path: path for path in slots_of(artifact)}
+    names = json.loads(artifact.attachments[LORA]).get("names", {})
+    if not isinstance(names, dict) or any(
+        path is not None and str(path) not in own for path in names.values()
+    ):
+        raise artifact.damaged(LORA)
+    return {**{name: path and str(path) for name, path in names.items()}, **own}
+
+
+def with_slots(
+    artifact: Artifact,
+    slots: Mapping[str, Slot],
+    stacks: Mapping[str, Tensor],
+    names: Mapping[str, str | None],
+) -> Artifact:
+    """Turn the program's last inputs, which are the stacks, into its constants.
+
+    `names` are those that `layer_names_of` returns besides the slots' own.
+    """
     program, count = artifact.main, len(artifact.main.signature.inputs) - len(stacks)
     signature = dataclasses.replace(program.signature, inputs=program.signature.inputs[:count])
     body = dataclasses.replace(program.body, inputs=program.body.inputs[:count])
     program = dataclasses.replace(program, signature=signature, body=body)
     artifact = artifact.replace(programs={**artifact.programs, MAIN: program})
-    return _with_constants(artifact.attach({LORA: json.dumps({"slots": slots}).encode()}), stacks)
+    return _with_constants(
+        artifact.attach({LORA: json.dumps({"slots": slots, "names": names}).encode()}), stacks
+    )
 
 
 def with_adapter(artifact: Artifact, adapter: Mapping[str, tuple[Tensor, Tensor]], where: str) -> Artifact:

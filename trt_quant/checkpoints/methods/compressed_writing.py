@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trt_quant.checkpoints.experts import split_experts
 from trt_quant.checkpoints.names import Names, TransformersNames
-from trt_quant.checkpoints.skeleton import dequantizes_experts, replaced_when_compressed
+from trt_quant.checkpoints.skeleton import dequantizes_experts, initializes_without, replaced_when_compressed
 from trt_quant.common.text import abridged
 from trt_quant.detection.experts.packed import ExpertWeights
 from trt_quant.formats import (
@@ -74,7 +74,12 @@ def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable
             if names.is_converted(name) or names.tensor(name) != name
         ],
     }
-    return next((text.format(abridged(sorted(found))) for text, found in obstacles.items() if found), None)
+    for text in filter(obstacles.get, obstacles):
+        return text.format(abridged(sorted(obstacles[text])))
+    formats = {n: _scheme(one.format, state.inputs.get(_path(n)))["format"] for n, one in layers.items()}
+    if not initializes_without(model, [n for n in layers if "pack" in formats[n] and n not in stacks]):
+        return "transformers can't initialize this architecture with packed weights"
+    return None
 
 
 def _can_express_weight(model: nn.Module, names: Names, name: str, state: QuantizationState) -> bool:

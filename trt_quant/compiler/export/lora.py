@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
+from trt_quant.checkpoints.lora_config import unplain_settings
+from trt_quant.checkpoints.names import former_names, library_of
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats.smoothing import smoothing_scales_of
-from trt_quant.ir.graph import clean_path
+from trt_quant.ir.graph import clean_path, module_path
 from trt_quant.saving.lora import Slot
 
 STACK_PREFIX = "swappable_lora_"
 """A buffer of the model with a name like this is an input of the graph."""
 
 _MERGE = "Compile without lora_rank, which builds the adapter in."
+# PEFT's classes for LoRA that differs only in training. Plain LoRA has none.
+_PLAIN_VARIANTS = ("NoneType", "MiCALinear", "VeloraLinear", "MontecloraLinear")
+# PEFT's own modules, which the branch stands in for, and ours and other libraries' quantizers.
+_INSIDE_A_LAYER = re.compile(r"(^|\.)(base_layer|lora_\w+|\w+_packed|\w+_quantizers?)(\.|$)")
 
 
 class SwappableLora(nn.Module):
@@ -61,7 +70,8 @@ class LoraBranches:
             raise TrtQuantError(
                 "lora_rank needs the model's modules", remedy="Pass the module, not a program."
             )
-        _refuse_other_trained_weights(unwrap(model))
+        self._model = unwrap(model)
+        _refuse_other_trained_weights(self._model)
         self._layers = _choose_layers(unwrap(model), targets)
         self.adapter = {
             _base_path(path): found
@@ -98,20 +108,83 @@ class LoraBranches:
                 vars(layer)["forward"] = functools.partial(_call_base, layer)
             _add_branch(layer)
 
+    def other_names(self, program: ExportedProgram) -> dict[str, str | None]:
+        """Return the slots' paths by their former names, and None by the names of modules that never run."""
+        base = _base_model(self._model)
+        modules = {
+            _base_path(clean_path(path)): one for path, one in base.named_modules(remove_duplicate=False)
+        }
+        reached = {owner for path in _paths_in(program) for owner in _and_owners(_base_path(path))}
+        # A shared module runs under one of its paths.
+        running = {modules[path] for path in reached if path in modules} | {base}
+        absent = [
+            path
+            for path, module in modules.items()
+            if module not in running and not _INSIDE_A_LAYER.search(path) and module.state_dict()
+        ]
+        names: dict[str, str | None] = dict.fromkeys(absent)
+        for prefix, part in _outermost_transformers(modules).items():
+            inner = [path.removeprefix(prefix) for path in (*self.slots, *absent) if path.startswith(prefix)]
+            for former, path in former_names(part, inner).items():
+                # A present name keeps its meaning.
+                if prefix + former not in modules:
+                    names[prefix + former] = prefix + path if prefix + path in self.slots else None
+        return names
+
     def _weights(self, model: nn.Module, path: str) -> tuple[Tensor, Tensor]:
         slot = self.slots[_base_path(path)] = self._planned[path]
         return getattr(model, slot.down)[slot.position], getattr(model, slot.up)[slot.position]
 
 
+def _base_model(model: Any) -> nn.Module:
+    """Return the model inside PEFT's wrapper or a language model's step."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def _paths_in(program: ExportedProgram) -> Iterator[str]:
+    """Yield the paths of the modules that the program calls, and of the tensors that it reads."""
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    yield from (clean_path(spec.target) for node, spec in inputs if node.users and spec.target)
+    for graph in (one.graph for one in program.graph_module.modules() if isinstance(one, fx.GraphModule)):
+        yield from map(module_path, graph.nodes)
+
+
+def _and_owners(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("."), "{}.{}".format)
+
+
+def _outermost_transformers(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Return the models of transformers that lie within no other, by the prefixes of their layers' paths."""
+    found: dict[str, nn.Module] = {}
+    for path, module in modules.items():
+        if not path.startswith(tuple(found)) and library_of(module) == "transformers":
+            found[path and f"{path}."] = module
+    return found
+
+
 def _refuse_other_trained_weights(model: nn.Module) -> None:
-    """Whatever else an adapter trains would be built in, and stay under every later adapter."""
-    for path, module in model.named_modules():
+    """Whatever else an adapter trains or changes would be built in, and stay under every later adapter."""
+    tuned: list[Any] = [one for one in model.modules() if "base_layer" in one._modules]
+    active = {
+        name for one in tuned for name in getattr(one, "active_adapters", ()) if not one.disable_adapters
+    }
+    for path, module in (*model.named_modules(), ("", _base_model(model))):
         if any(module._modules.get(name) for name in ("modules_to_save", "token_adapter")):
             cause = "its adapter replaces this module's weights, so it can't be swapped"
-            raise TrtQuantError(cause, where=_base_path(clean_path(path)), remedy=_MERGE)
-        for name, config in vars(module).get("peft_config", {}).items():
+            raise TrtQuantError(
+                cause, where=_base_path(clean_path(path)) or type(model).__name__, remedy=_MERGE
+            )
+        # PEFT's wrapper has the second name, for an adapter that adds to the prompt.
+        for name, config in (
+            vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
+        ).items():
             if getattr(config, "bias", "none") != "none":
                 cause = f"its adapter {name!r} trains the model's biases, so it can't be swapped"
+                raise TrtQuantError(cause, where=type(module).__name__, remedy=_MERGE)
+            for key, cause in unplain_settings(
+                config.to_dict(), is_active=name in active or config.is_prompt_learning
+            ):
+                cause = f"in its adapter {name!r}, {key} {cause}"
                 raise TrtQuantError(cause, where=type(module).__name__, remedy=_MERGE)
 
 
@@ -193,7 +266,9 @@ def _own_adapter(path: str, layer: Any) -> tuple[Tensor, Tensor] | None:
         "it adapts no linear layer": not _is_linear(layer.base_layer),
         "its adapter is merged into the weight": layer.merged,
         "its adapter is DoRA or another variant, or has a bias": any(
-            name in layer.lora_variant or layer.lora_B[name].bias is not None for name in active
+            not type(layer.lora_variant.get(name)).__name__.startswith(_PLAIN_VARIANTS)
+            or layer.lora_B[name].bias is not None
+            for name in active
         ),
         "ModelOpt rounds its adapter together with its weight": "weight_quantizer" in layer._modules
         and not hasattr(layer.base_layer.weight, "metadata"),
