@@ -82,6 +82,37 @@ def test_a_quantized_copy_saves_its_pooling(tmp_path):
     assert torch.equal(loaded(**FEATURES).sentence_embedding, model(**FEATURES).sentence_embedding)
 
 
+def test_the_settings_and_the_modules_that_we_skip_are_saved_too(tmp_path):
+    save(tmp_path / "float", "mean", modules.LayerNorm(128))
+    (tmp_path / "float" / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    with pytest.warns(trt_quant.TrtQuantWarning, match="left out"):
+        model = trt_quant.from_pretrained(tmp_path / "float")
+    trt_quant.quantize(model, "int8").save_pretrained(tmp_path / "int8")
+    theirs = SentenceTransformer(str(tmp_path / "int8"), device="cpu")
+    assert (theirs.max_seq_length, type(theirs[2])) == (8, modules.LayerNorm)
+
+
+def test_a_head_is_never_lost_in_silence(tmp_path):
+    save(tmp_path / "float", "mean")
+    with pytest.raises(trt_quant.TrtQuantError, match="leave out the head of BertForMaskedLM"):
+        trt_quant.quantize(tiny("bert"), "int8").save_pretrained(tmp_path / "float")
+    small = trt_quant.quantize(trt_quant.from_pretrained(tmp_path / "float"), "int8")
+    (tmp_path / "float").rename(tmp_path / "moved")
+    with pytest.raises(trt_quant.TrtQuantError, match=r"modules\.json, which is gone"):
+        small.save_pretrained(tmp_path / "int8")
+
+
+def test_a_quantized_sentence_transformer_saves_itself(tmp_path):
+    save(tmp_path / "float", "mean", modules.Dense(128, 32))
+    small = trt_quant.quantize(SentenceTransformer(str(tmp_path / "float"), device="cpu"), "int8")
+    small.save_pretrained(str(tmp_path / "int8"), create_model_card=False)
+    small.save(str(tmp_path / "int8"), create_model_card=False)
+    expected = small(dict(FEATURES))["sentence_embedding"]
+    theirs = SentenceTransformer(str(tmp_path / "int8"), device="cpu")(dict(FEATURES))["sentence_embedding"]
+    for found in (theirs, trt_quant.from_pretrained(tmp_path / "int8")(**FEATURES).sentence_embedding):
+        torch.testing.assert_close(found, expected.to(found.dtype))
+
+
 @pytest.mark.slow
 def test_minilm_from_the_hub():
     name, texts = (

@@ -1,13 +1,17 @@
 """What `quantize` returns saves itself, and the checkpoint gives the same model again."""
 
+import copy
 import json
+import pickle
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import trt_quant
+from benchmarks.sweep.configs import small_config
 from tests.helpers.checkpoints import (
     IDS,
     PIXELS,
@@ -18,6 +22,7 @@ from tests.helpers.checkpoints import (
     tiny,
 )
 from tests.helpers.diffusion import pipeline
+from tests.helpers.experts import mixture
 from tests.helpers.language_models import tokenizer
 from tests.helpers.support import decibels
 from trt_quant import TrtQuantError, from_pretrained, quantize
@@ -70,7 +75,8 @@ def test_transformers_reads_a_llama(tmp_path, recipe):
     ],
 )
 def test_our_own_layout_holds_the_rest_and_other_loaders_refuse_it(tmp_path, architecture, recipe, changes):
-    model, small, method = saved(tmp_path, recipe, architecture, **changes)
+    with pytest.warns(trt_quant.TrtQuantWarning, match="only trt_quant.from_pretrained can read"):
+        model, small, method = saved(tmp_path, recipe, architecture, **changes)
     assert method == "trt-quant"
     assert_same(from_pretrained(tmp_path), small)
     with pytest.raises(RuntimeError, match="mismatched"):
@@ -161,3 +167,124 @@ def test_a_diffusion_transformer(tmp_path):
     assert torch.equal(
         loaded(**{name: one.half() for name, one in inputs.items()}).sample.float(), small(**inputs).sample
     )
+
+
+@pytest.mark.parametrize(("family", "recipe"), [("qwen3_moe", "int4"), ("mixtral", "fp8")])
+def test_transformers_reads_quantized_experts(tmp_path, family, recipe):
+    model = mixture(family)
+    small = quantize(model, recipe, target="sm120")
+    small.save_pretrained(tmp_path)
+    assert_same(from_pretrained(tmp_path), small)
+    theirs, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert decibels(output_of(small), output_of(theirs)) > decibels(output_of(model), output_of(small)) + 30
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "reason"),
+    [
+        ("llama4_text", "int8", "would replace layers.0.feed_forward.experts"),
+        ("gpt_oss", "int8", "has no form for layers.0.mlp.experts"),
+        ("falcon", "w4a4-nvfp4", "can't initialize"),
+        ("dinov2", "fp8", "can't split"),
+    ],
+)
+def test_what_transformers_would_misread_is_saved_with_a_warning(tmp_path, family, recipe, reason):
+    model = transformers.AutoModel.from_config(small_config(family)).eval()
+    small = quantize(model, recipe, [IDS] if "a4" in recipe else None, target="sm120")
+    with pytest.warns(trt_quant.TrtQuantWarning, match=f"only trt_quant.from_pretrained can read .*{reason}"):
+        small.save_pretrained(tmp_path)
+    assert_same(from_pretrained(tmp_path), small)
+
+
+@pytest.mark.parametrize("family", ["t5", "falcon"])
+def test_transformers_generates_where_it_must_unpack_while_loading(tmp_path, family):
+    auto = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    small = quantize(auto.from_config(small_config(family, decoder_start_token_id=0)).eval(), "int8")
+    small.save_pretrained(tmp_path)
+    ours, theirs = (one.generate(IDS, max_new_tokens=3) for one in (small, auto.from_pretrained(tmp_path)))
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_a_part_of_a_copy_or_of_a_loaded_model_saves_itself(tmp_path, architecture):
+    _, small, _ = saved(tmp_path / "whole", "int8", architecture)
+    for whole in (copy.deepcopy(small), pickle.loads(pickle.dumps(from_pretrained(tmp_path / "whole")))):
+        whole.base_model.save_pretrained(tmp_path / "part")
+        assert torch.equal(output_of(from_pretrained(tmp_path / "part")), output_of(small.base_model))
+
+
+def test_a_float_model_that_was_given_a_quantized_part(tmp_path):
+    model = tiny()
+    model.model = quantize(model.model, "int8")
+    with pytest.raises(TrtQuantError, match=r"can't store a packed weight\. Call \S+save_checkpoint"):
+        model.to(model.model.dtype).save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+    trt_quant.checkpoints.writing.save_checkpoint(model, tmp_path)
+    assert torch.equal(output_of(from_pretrained(tmp_path)).float(), output_of(model).float())
+
+
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+
+def with_module(path, module):
+    model = tiny()
+    model.set_submodule(path, module)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "part", "message"),
+    [
+        (lambda: with_lora(tiny()), "", "can't store a PEFT adapter"),
+        (lambda: with_lora(tiny()), "base_model.model", "can't store a PEFT adapter"),
+        (lambda: with_module("lm_head", torch.nn.Linear(128, 32, False)), "", "another shape for lm_head"),
+        (lambda: with_module("extra", torch.nn.LayerNorm(8)), "", "has no place for extra"),
+        (lambda: with_module("model.norm", torch.nn.Identity()), "", "needs model.norm.weight"),
+        (lambda: tiny("t5"), "encoder", "T5Stack: transformers doesn't export this class"),
+    ],
+)
+def test_what_could_not_be_read_back_is_refused_before_writing(tmp_path, make, part, message):
+    with pytest.raises(TrtQuantError, match=message):
+        quantize(make(), "int8").get_submodule(part).save_pretrained(tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_adapter_over_a_loaded_checkpoint_is_saved_alone(tmp_path):
+    saved(tmp_path / "base", "int8")
+    loaded = from_pretrained(tmp_path / "base")
+    loaded.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    loaded.save_pretrained(tmp_path / "adapter")
+    assert len(load_file(tmp_path / "adapter" / "adapter_model.safetensors")) == 2
+
+
+def test_a_subclass_is_saved_as_its_base(tmp_path):
+    class Mine(transformers.LlamaForCausalLM):
+        pass
+
+    small = quantize(Mine(tiny().config).eval(), "int8")
+    with pytest.warns(trt_quant.TrtQuantWarning, match="Mine is saved as the LlamaForCausalLM"):
+        small.save_pretrained(tmp_path)
+    assert_same(from_pretrained(tmp_path), small)
+
+
+def test_the_sources_settings_are_kept_and_its_other_files_stay_behind(tmp_path):
+    tiny().save_pretrained(source := tmp_path / "float")
+    tokenizer().save_pretrained(source)
+    for name in ("video_preprocessor_config.json", "chat_template.json", "private.json"):
+        (source / name).write_text("{}")
+    small = quantize(from_pretrained(source), "int8")
+    small.save_pretrained(target := tmp_path / "small")
+    assert transformers.AutoConfig.from_pretrained(target).use_cache
+    assert not small.config.use_cache
+    assert {path.name for path in source.iterdir() if not (target / path.name).exists()} == {"private.json"}
+    (target / "added_tokens.json").write_text('{"of the old tokenizer": 300}')
+    small.save_pretrained(target)
+    assert not (target / "added_tokens.json").exists()
+    changed = tokenizer()
+    changed.model_max_length = 7
+    changed.save_pretrained(tmp_path / "users")
+    small.save_pretrained(tmp_path / "users")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "users").model_max_length == 7

@@ -132,6 +132,9 @@ def _stacked(
     has_inputs = any(quantizers)
     if stacked is None or (has_inputs and not (all(quantizers) and ExpertInputs.can_join(quantizers))):
         raise layer.error(parameter, "is made of experts whose formats differ", _ALIKE)
+    if (block := quantizations[0].weight.format.block) == (1, stacked[0].shape[-1]):
+        # Stacking calls one group a whole row, which compressed-tensors could not store again for INT4.
+        stacked[0].format = stacked[0].format.replace(block=block)
     weights = as_expert_weights(stacked[0], len(quantizers), stacked[1])
     return Stack(layer, parameter, weights, ExpertInputs(quantizers) if has_inputs else None)
 

@@ -96,6 +96,11 @@ class TransformersNames(Names):
         for made, value in converter.convert(name, model=self._model, config=self._model.config).items():
             yield made, value[0] if isinstance(value, list) else value
 
+    def split_weights(self) -> list[str]:
+        """Return the patterns of the weights that older checkpoints have fused, and the model has apart."""
+        sources = (one.source_patterns for one in self._converters if len(one.target_patterns) > 1)
+        return [source for group in sources for source in group if source.endswith(".weight")]
+
     def may_be_missing(self, name: str) -> bool:
         patterns = [*(self._model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
         return any(re.search(pattern, name) for pattern in patterns)

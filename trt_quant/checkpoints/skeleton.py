@@ -165,8 +165,8 @@ def initializes_without(model: Any, names: Iterable[str]) -> bool:
     return True
 
 
-def dequantizes_experts() -> bool:
-    """Whether this transformers reads the experts of compressed-tensors. Older ones leave them random."""
+def dequantizes_while_loading() -> bool:
+    """Whether this transformers can do so for compressed-tensors, which is its only way to read experts."""
     from transformers.quantizers import quantizer_compressed_tensors
 
     return hasattr(quantizer_compressed_tensors, "CompressedTensorsDequantize")

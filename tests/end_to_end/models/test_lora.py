@@ -5,12 +5,13 @@ import copy
 import peft
 import pytest
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 
 import trt_quant
 from tests.helpers.checkpoints import edited_json
 from tests.helpers.diffusion import generate, pipeline
-from tests.helpers.language_models import IDS, causal, with_int8_weights
+from tests.helpers.language_models import IDS, VOCABULARY, causal, with_int8_weights
 from tests.helpers.support import assert_verified, build, build_for_this_gpu, decibels, mlp, with_modelopt
 from trt_quant import TrtQuantError
 
@@ -54,6 +55,7 @@ def folder(base, tmp_path):
         {"use_rslora": True, "r": 8},
         {"rank_pattern": {"2": 2}, "alpha_pattern": {"2": 30}},
         {"target_modules": ["2"]},
+        {"velora_config": {"num_groups": 2}},
     ],
 )
 def test_an_adapter_is_swapped_and_turned_off_in_the_same_engine(base, swappable, tmp_path, options):
@@ -106,7 +108,9 @@ def test_quantize_folds_no_factor_around_an_adapter_that_adds_nothing_yet():
     assert torch.equal(quantized.base_model.model.norm.weight.float(), model.norm.weight)
 
 
-@pytest.mark.parametrize("options", [{"modules_to_save": ["4"]}, {"bias": "all"}])
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["4"]}, {"bias": "all"}, {"init_lora_weights": "pissa"}]
+)
 def test_a_model_whose_adapter_could_not_be_turned_off_is_refused(options):
     with pytest.raises(TrtQuantError, match="so it can't be swapped"):
         build(adapted(mlp(64, 64, 64, 32), **options), ROWS, lora_rank=4)
@@ -151,13 +155,74 @@ def test_an_adapter_that_does_not_fit_leaves_the_old_one(swappable, folder, opti
 
 
 @pytest.mark.parametrize(
-    "change", [{"init_lora_weights": "pissa"}, {"peft_type": "LOHA"}, {"lora_alpha": "8"}]
+    "change",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "astra"},
+        {"peft_type": "LOHA"},
+        {"lora_alpha": "8"},
+        {"kasa_config": {"beta": 1}},
+        {"of_a_later_peft": True},
+    ],
 )
 def test_a_config_that_is_no_plain_lora_is_refused(swappable, folder, change):
     with edited_json(folder / "adapter_config.json") as config:
         config |= change
     with pytest.raises(TrtQuantError, match=f"adapter_config.json: {next(iter(change))} is"):
         swappable.load_lora(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"init_lora_weights": "eva", "eva_config": {"rho": 2}},
+        {"init_lora_weights": "mica", "bias": "lora_only"},
+        {"init_lora_weights": True, "corda_config": {"corda_method": "ipm"}},
+        {"of_a_later_peft": None},
+    ],
+)
+def test_settings_that_leave_an_adapter_plain_are_taken(base, swappable, folder, change):
+    expected = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)(X)
+    with edited_json(folder / "adapter_config.json") as config:
+        config |= change
+    swappable.load_lora(folder)
+    assert decibels(expected, swappable.simulate(X)) > 100
+
+
+def test_a_model_with_another_kind_of_adapter_is_refused():
+    config = peft.IA3Config(target_modules=["0"], feedforward_modules=[])
+    with pytest.raises(TrtQuantError, match="peft_type is 'IA3'"):
+        build(peft.get_peft_model(mlp(64, 64, 64), config).eval(), ROWS, lora_rank=4)
+
+
+def test_former_names_are_followed_and_a_tower_that_never_runs_is_skipped(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config={**sizes, "vocab_size": VOCABULARY, "initializer_range": 0.2, "use_cache": False},
+        vision_config={**sizes, "image_size": 28, "patch_size": 14},
+    )
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    build(model, kwarg_inputs={"input_ids": IDS}, lora_rank=4, lora_modules=["q_proj"]).save(
+        tmp_path / "model.trtq", simulator=True
+    )
+    compiled, file = trt_quant.load(tmp_path / "model.trtq"), tmp_path / "adapter_model.safetensors"
+    tuned = adapted(model, ["q_proj"], modules_to_save=["multi_modal_projector"])
+    tuned.save_pretrained(tmp_path)
+    renamed = {  # As transformers 4.51 had them.
+        key.replace("model.language_model", "language_model.model")
+        .replace("model.vision_tower", "vision_tower.vision_model")
+        .replace("model.multi_modal", "multi_modal"): value.clone()
+        for key, value in load_file(file).items()
+    }
+    save_file(renamed, file)
+    with pytest.warns(trt_quant.TrtQuantWarning, match="and 5 more are skipped"):
+        compiled.load_lora(tmp_path)
+    expected = tuned(input_ids=IDS).logits
+    assert decibels(expected, compiled.simulate(input_ids=IDS).logits) > 80
+    assert decibels(expected, model(IDS).logits) < 40
+    adapted(model, ["q_proj", "lm_head"]).save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(TrtQuantError, match=r"lm_head\.lora_A\.weight is for a layer that has no room"):
+        compiled.load_lora(tmp_path)
 
 
 def test_weights_without_their_config_are_refused(swappable, folder):

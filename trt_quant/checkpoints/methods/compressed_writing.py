@@ -11,7 +11,11 @@ from torch import Tensor, nn
 
 from trt_quant.checkpoints.experts import split_experts
 from trt_quant.checkpoints.names import Names, TransformersNames
-from trt_quant.checkpoints.skeleton import dequantizes_experts, initializes_without, replaced_when_compressed
+from trt_quant.checkpoints.skeleton import (
+    dequantizes_while_loading,
+    initializes_without,
+    replaced_when_compressed,
+)
 from trt_quant.common.text import abridged
 from trt_quant.detection.experts.packed import ExpertWeights
 from trt_quant.formats import (
@@ -68,6 +72,8 @@ def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable
         ],
         "transformers can't tie the quantized {}": layers.keys() & {*ties, *ties.values()},
         "transformers would replace {} with other modules": replaced_when_compressed(model),
+        # It fails on the rule for that, even if no stored tensor needs it.
+        "transformers can't split a quantized {}": names.split_weights(),
         "transformers would rearrange {}": [
             name
             for name in (*floats, *state.weights)
@@ -76,10 +82,38 @@ def why_not(model: Any, names: Names, state: QuantizationState, floats: Iterable
     }
     for text in filter(obstacles.get, obstacles):
         return text.format(abridged(sorted(obstacles[text])))
-    formats = {n: _scheme(one.format, state.inputs.get(_path(n)))["format"] for n, one in layers.items()}
-    if not initializes_without(model, [n for n in layers if "pack" in formats[n] and n not in stacks]):
+    if not (_may_dequantize(model, state) or _initializes(model, state)):
         return "transformers can't initialize this architecture with packed weights"
     return None
+
+
+def _linear_schemes(model: Any, state: QuantizationState) -> dict[str, dict[str, Any]]:
+    tables = tables_of(model, state)
+    return {
+        name: _scheme(weight.format, state.inputs.get(_path(name)))
+        for name, weight in state.weights.items()
+        if name not in tables and not isinstance(weight, ExpertWeights)
+    }
+
+
+def _initializes(model: Any, state: QuantizationState) -> bool:
+    schemes = _linear_schemes(model, state)
+    return initializes_without(model, [name for name in schemes if "pack" in schemes[name]["format"]])
+
+
+def _may_dequantize(model: Any, state: QuantizationState) -> bool:
+    """Whether transformers may unpack the weights as it loads. It then knows one scheme, and no inputs."""
+    schemes = set(map(json.dumps, _linear_schemes(model, state).values()))
+    return dequantizes_while_loading() and not state.inputs and len(schemes) <= 1
+
+
+def _should_dequantize(model: Any, state: QuantizationState) -> bool:
+    """Otherwise it unpacks them in a hook of the whole model, which is too late for its initialization.
+
+    sentence-transformers, and the ``generate`` of an encoder-decoder, get past that hook.
+    """
+    is_called_first = model.can_generate() and not model.config.is_encoder_decoder
+    return _may_dequantize(model, state) and not (is_called_first and _initializes(model, state))
 
 
 def _can_express_weight(model: nn.Module, names: Names, name: str, state: QuantizationState) -> bool:
@@ -89,7 +123,7 @@ def _can_express_weight(model: nn.Module, names: Names, name: str, state: Quanti
     if isinstance(weight, ExpertWeights):
         # transformers dequantizes experts as it loads: with no global scale, and for inputs in float.
         is_plain = quantizer is None and weight.global_scale is None and _path(name).endswith("experts")
-        return is_plain and dequantizes_experts() and bool(split_experts(model, names, name, weight))
+        return is_plain and dequantizes_while_loading() and bool(split_experts(model, names, name, weight))
     return name.endswith(".weight") and isinstance(module, nn.Linear)
 
 
@@ -138,7 +172,7 @@ def layout_of(model: Any, names: Names, state: QuantizationState) -> tuple[dict[
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups.values())},
         "ignore": [p for p, one in model.named_modules() if isinstance(one, nn.Linear) and p not in layers],
     }
-    return settings, tensors
+    return settings | ({"dequantize": True} if _should_dequantize(model, state) else {}), tensors
 
 
 def _path(name: str) -> str:

@@ -110,18 +110,17 @@ class LoraBranches:
 
     def other_names(self, program: ExportedProgram) -> dict[str, str | None]:
         """Return the slots' paths by their former names, and None by the names of modules that never run."""
-        base = _base_model(self._model)
-        modules = {
-            _base_path(clean_path(path)): one for path, one in base.named_modules(remove_duplicate=False)
-        }
-        reached = {owner for path in _paths_in(program) for owner in _and_owners(_base_path(path))}
+        modules = {clean_path(path): one for path, one in self._model.named_modules(remove_duplicate=False)}
+        reached = {owner for path in _paths_in(program) for owner in _and_owners(path)} | {""}
         # A shared module runs under one of its paths.
-        running = {modules[path] for path in reached if path in modules} | {base}
+        running = {modules[path] for path in reached if path in modules}
+        modules = {_base_path(path): one for path, one in modules.items()}
         absent = [
             path
-            for path, module in modules.items()
-            if module not in running and not _INSIDE_A_LAYER.search(path) and module.state_dict()
+            for path, one in modules.items()
+            if one not in running and not _INSIDE_A_LAYER.search(path) and [*one.parameters(), *one.buffers()]
         ]
+        modules[""] = _base_model(self._model)
         names: dict[str, str | None] = dict.fromkeys(absent)
         for prefix, part in _outermost_transformers(modules).items():
             inner = [path.removeprefix(prefix) for path in (*self.slots, *absent) if path.startswith(prefix)]
@@ -175,9 +174,8 @@ def _refuse_other_trained_weights(model: nn.Module) -> None:
                 cause, where=_base_path(clean_path(path)) or type(model).__name__, remedy=_MERGE
             )
         # PEFT's wrapper has the second name, for an adapter that adds to the prompt.
-        for name, config in (
-            vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
-        ).items():
+        configs = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
+        for name, config in configs.items():
             if getattr(config, "bias", "none") != "none":
                 cause = f"its adapter {name!r} trains the model's biases, so it can't be swapped"
                 raise TrtQuantError(cause, where=type(module).__name__, remedy=_MERGE)
