@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trt_quant.checkpoints.folder import CONFIG, MODULES
+from trt_quant.checkpoints.folder import CONFIG, MODULES, SENTENCE_SETTINGS
 from trt_quant.checkpoints.preprocessors import VOCABULARIES, find_tokenizer, source_folder
 from trt_quant.checkpoints.skeleton import has_task_head
 from trt_quant.errors import TrtQuantError
@@ -19,6 +20,7 @@ _TOKENIZER_EXTRAS = (
 )
 _TOKENIZER = (_TOKENIZER_CONFIG, "merges.txt", "tekken.json", *VOCABULARIES, *_TOKENIZER_EXTRAS)
 _PROCESSOR = ("*processor_config.json", "audio_tokenizer_config.json", "*_tokenizer/*")
+_EXTRAS = {_TOKENIZER_CONFIG: _TOKENIZER_EXTRAS, MODULES: SENTENCE_SETTINGS}
 
 
 def files_to_copy(model: Any, folder: Path) -> dict[Path, Path]:
@@ -48,12 +50,12 @@ def write_companions(model: Any, files: dict[Path, Path], folder: Path) -> None:
 
 
 def superseded_files(old: Path, new: Path) -> list[Path]:
-    """Return the parts of the old checkpoint's tokenizer that would be mixed with the new one."""
-    is_replaced = (old / CONFIG).exists() and (new / _TOKENIZER_CONFIG).exists()
-    return _matching(old, _TOKENIZER_EXTRAS) if is_replaced else []
+    """Return the old checkpoint's optional files that would be mixed with the new one's."""
+    patterns = [one for mark, extras in _EXTRAS.items() if (new / mark).exists() for one in extras]
+    return _matching(old, patterns) if (old / CONFIG).exists() else []
 
 
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 

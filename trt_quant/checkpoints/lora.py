@@ -95,7 +95,8 @@ def _group_by_layer(
     }
     absent = {name for name, path in aliases.items() if path is None}
     parts: dict[str, dict[str, str]] = defaultdict(dict)
-    skipped, strays = [], []
+    skipped: list[str] = []
+    strays: list[str] = []
     for key in shards.entries:
         if any(state in key for state in TRAINING_STATE):
             continue

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from trt_quant.checkpoints.config import Settings
-from trt_quant.checkpoints.folder import MODULES, file_in
+from trt_quant.checkpoints.folder import MODULES, SENTENCE_OPTIONS, SENTENCE_SETTINGS, file_in
 from trt_quant.checkpoints.pooling import POOLINGS, Dense, Normalize, SentenceHead, Truncate
 from trt_quant.checkpoints.shards import Shards
 
@@ -22,8 +22,7 @@ _SWITCHES = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
-_VECTOR, _OPTIONS = "sentence_embedding", "config_sentence_transformers.json"
-_LENGTHS = "sentence_*_config.json"
+_VECTOR = "sentence_embedding"
 
 
 class SentenceModules:
@@ -61,7 +60,7 @@ class SentenceModules:
             for entry, kind in zip(self._entries[1:], self._kinds[1:], strict=True)
             if kind != "Dropout"
         ]
-        options = Settings.read_if_present(self._folder, _OPTIONS)
+        options = Settings.read_if_present(self._folder, SENTENCE_OPTIONS)
         if options and options.values.get("truncate_dim") is not None:
             steps.append(Truncate(options.size("truncate_dim")))
         return SentenceHead(_modes(pooling), steps)
@@ -74,7 +73,7 @@ class SentenceModules:
 
     def files(self) -> list[Path]:
         """Return the list, the settings and the modules' files, apart from those of the transformer."""
-        files = [path for name in (MODULES, _OPTIONS, _LENGTHS) for path in self._folder.glob(name)]
+        files = [path for name in (MODULES, *SENTENCE_SETTINGS) for path in self._folder.glob(name)]
         for entry in self._entries:
             own = self._folder / PureWindowsPath(entry.get("path", str)).as_posix()
             found = [path for path in own.rglob("*") if path.is_file()] if own != self._folder else []

@@ -53,8 +53,11 @@ def as_storable(model: Any) -> Storable:
         raise TrtQuantError(cause, where=type(model).__name__, remedy=_OTHERWISE)
     state, floats = QuantizationState.of(model), _float_tensors(model)
     # Not ``model.dtype``, which needs a float parameter.
-    parameters = (one for one in floats.values() if isinstance(one, nn.Parameter) and one.is_floating_point())
-    dtype = next((one.dtype for one in (*parameters, *state.weights.values())), torch.float32)
+    dtypes = [
+        one.dtype for one in floats.values() if isinstance(one, nn.Parameter) and one.is_floating_point()
+    ]
+    dtypes += [weight.dtype for weight in state.weights.values()]
+    dtype = dtypes[0] if dtypes else torch.float32
     name = _known_class(model, library)
     try:
         if library == "diffusers":

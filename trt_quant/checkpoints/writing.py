@@ -119,7 +119,8 @@ def _store_dequantized(weight: PackedWeight, tensors: dict[str, Tensor], prefix:
 
 def _saves_only_an_adapter(model: Any) -> bool:
     """After ``add_adapter`` transformers saves only that, which loses nothing if the base is a checkpoint."""
-    return vars(model).get("_hf_peft_config_loaded", False) and not QuantizationState.of(model).checksums
+    has_adapter = library_of(model) == "transformers" and vars(model).get("_hf_peft_config_loaded", False)
+    return has_adapter and not QuantizationState.of(model).checksums
 
 
 def _check_options(model: Any, options: dict[str, Any]) -> None:

@@ -110,10 +110,12 @@ def _may_dequantize(model: Any, state: QuantizationState) -> bool:
 def _should_dequantize(model: Any, state: QuantizationState) -> bool:
     """Otherwise it unpacks them in a hook of the whole model, which is too late for its initialization.
 
-    sentence-transformers, and the ``generate`` of an encoder-decoder, get past that hook.
+    sentence-transformers, and the ``generate`` of an encoder-decoder, get past that hook. And it gives
+    NVFP4 weights the type BF16, whatever the model has.
     """
     is_called_first = model.can_generate() and not model.config.is_encoder_decoder
-    return _may_dequantize(model, state) and not (is_called_first and _initializes(model, state))
+    hook_suits = is_called_first and all(one.format != NVFP4 for one in state.weights.values())
+    return _may_dequantize(model, state) and not (hook_suits and _initializes(model, state))
 
 
 def _can_express_weight(model: nn.Module, names: Names, name: str, state: QuantizationState) -> bool:
