@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def library_of(model: nn.Module) -> str | None:
+    """Return the library whose checkpoints can hold this model. A wrapper's class has none."""
+    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__}
+    known = {("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")}
+    return next((library for library, _ in bases & known), None)
 
 
 class Names:
@@ -35,6 +42,9 @@ class Names:
         """Return the path of the module that a key belongs to, whatever the key's last part is."""
         return path if (path := self._model_key(key).rpartition(".")[0]) in self._modules else None
 
+    def may_be_missing(self, name: str) -> bool:
+        return False
+
     def may_be_unused(self, key: str) -> bool:
         """Whether this is something that older versions saved, or a part that the model is known to skip."""
         return key in self._unsaved
@@ -44,11 +54,14 @@ class Names:
 
 
 class TransformersNames(Names):
-    def __init__(self, model: Any) -> None:
+    """With `verbatim`, a key that is one of the model's own names is neither renamed nor converted."""
+
+    def __init__(self, model: Any, *, verbatim: bool = False) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
 
         super().__init__(model)
+        self._verbatim = verbatim
         transforms = get_model_conversion_mapping(model)
         self._converters = [item for item in transforms if isinstance(item, WeightConverter)]
         self._renamings = [item for item in transforms if not isinstance(item, WeightConverter)]
@@ -61,6 +74,8 @@ class TransformersNames(Names):
 
     def module(self, key: str) -> str | None:
         prefix = key.rpartition(".")[0]
+        if self._verbatim and prefix in self._modules:
+            return prefix
         weight = f"{prefix}.weight" if prefix else "weight"
         if self.is_converted(weight):
             return None
@@ -81,6 +96,11 @@ class TransformersNames(Names):
         for made, value in converter.convert(name, model=self._model, config=self._model.config).items():
             yield made, value[0] if isinstance(value, list) else value
 
+    def split_weights(self) -> list[str]:
+        """Return the patterns of the weights that older checkpoints have fused, and the model has apart."""
+        sources = (one.source_patterns for one in self._converters if len(one.target_patterns) > 1)
+        return [source for group in sources for source in group if source.endswith(".weight")]
+
     def may_be_missing(self, name: str) -> bool:
         patterns = [*(self._model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
         return any(re.search(pattern, name) for pattern in patterns)
@@ -93,6 +113,8 @@ class TransformersNames(Names):
         return is_computed or any(re.search(pattern, name) for pattern in patterns for name in variants)
 
     def _lookup(self, key: str) -> tuple[str | None, str | None]:
+        if self._verbatim and key in self._tensors:
+            return key, None
         name, pattern = self._renamed(key, self._converters)
         if name in self._tensors:
             return name, pattern
@@ -107,3 +129,22 @@ class TransformersNames(Names):
         return rename_source_key(
             key, self._renamings, converters, self._model.base_model_prefix, self._tensors
         )
+
+
+def former_names(model: Any, paths: Iterable[str]) -> dict[str, str]:
+    """Return the names that older transformers had for these modules, each with the present one."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    undoings = [one.reverse_transform() for one in reversed(renamings)]
+    found = {}
+    for path in paths:
+        # Releases in between had some of the renamings, but not all.
+        keys = {present := f"{path}.weight"}
+        for undoing in undoings:
+            keys |= {undoing.rename_source_key(key)[0] for key in keys}
+        for key in sorted(keys - {present}):
+            if rename_source_key(key, renamings, [])[0] == present:
+                found[key.rpartition(".")[0]] = path
+    return found
