@@ -58,8 +58,14 @@ def test_transformers_reads_a_llama(tmp_path, recipe):
         # Rounded activations flip with the last bit, so only one layer at a time can agree.
         x = torch.randn(2, 5, 128).half() / 2
         output_of(theirs)
-        ours, other = (one.model.layers[0].mlp.up_proj(x.to(one.dtype)) for one in (small, theirs))
-        assert decibels(ours, other) > decibels(ours, small.model.layers[0].mlp.up_proj.forward(x)) + 3
+        # Their norm has the layer's smoothing scales.
+        block, read = (one.model.layers[0] for one in (small, theirs))
+        normed = block.post_attention_layernorm(x)
+        ours, other = (
+            block.mlp.gate_proj(normed),
+            read.mlp.gate_proj(read.post_attention_layernorm(x.to(theirs.dtype))),
+        )
+        assert decibels(ours, other) > decibels(ours, block.mlp.gate_proj.forward(normed)) + 3
     else:
         assert (
             decibels(output_of(small), output_of(theirs)) > decibels(output_of(model), output_of(small)) + 30

@@ -14,7 +14,8 @@ from trt_quant.checkpoints import diffusion, skeleton
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
 from trt_quant.checkpoints.filling import Filler, account_for_leftovers
-from trt_quant.checkpoints.folder import CONFIG, resolve_folder
+from trt_quant.checkpoints.folder import CONFIG, STATE_FILE, resolve_folder
+from trt_quant.checkpoints.folding import unfold
 from trt_quant.checkpoints.methods import Method, choose_method, own_layout
 from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names, TransformersNames
@@ -24,9 +25,10 @@ from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import warn
-from trt_quant.common.text import abridged
+from trt_quant.common.text import abridged, first_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats.smoothing import attach_smoothing_scales
+from trt_quant.formats.state import MALFORMED
 
 
 def from_pretrained(
@@ -62,11 +64,22 @@ def from_pretrained(
 
 def _attach_smoothing_scales(model: nn.Module, folder: Path) -> None:
     state, modules = read_state(folder), dict(model.named_modules(remove_duplicate=False))
+    remedy = "Save the model to an empty folder."
     for path in state.input_scales | state.output_scales:
         if path not in modules:
             cause = f"it has smoothing scales for {path!r}, which is no module of {type(model).__name__}"
-            raise TrtQuantError(cause, where=str(folder), remedy="Save the model to an empty folder.")
-        attach_smoothing_scales(modules[path], state.input_scales.get(path), state.output_scales.get(path))
+            raise TrtQuantError(cause, where=str(folder), remedy=remedy)
+    try:
+        unfold(model, state)
+    except MALFORMED as error:
+        cause = f"its smoothing scales don't fit the weights ({first_line(error)})"
+        raise TrtQuantError(cause, where=str(folder / STATE_FILE), remedy=remedy) from error
+    # Those that an earlier release folded stay folded.
+    if not state.folds:
+        for path in state.input_scales | state.output_scales:
+            attach_smoothing_scales(
+                modules[path], state.input_scales.get(path), state.output_scales.get(path)
+            )
 
 
 def _from_transformers(config: Settings, dtype: torch.dtype | None) -> tuple[nn.Module, list[str]]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from trt_quant.checkpoints import companions, diffusion
 from trt_quant.checkpoints.folder import CONFIG, STATE_FILE
+from trt_quant.checkpoints.folding import fold
 from trt_quant.checkpoints.methods import compressed_writing, own_layout
 from trt_quant.checkpoints.names import library_of
 from trt_quant.checkpoints.preprocessors import source_folder
@@ -25,7 +26,7 @@ from trt_quant.common.files import FilePath, as_path
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import warn
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats import PackedWeight
+from trt_quant.formats import InputQuantizer, PackedWeight
 from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.state import QuantizationState, for_safetensors
 
@@ -99,9 +100,9 @@ def save_sentence_model(model: Any, path: FilePath, *args: Any, **options: Any) 
                 _refuse_the_source(module, folder)
                 inner |= set(module.modules())
             elif module not in inner and "input_quantizer" in module._modules:
-                cause = "sentence-transformers can't store a layer that rounds or rescales its input"
+                cause = "sentence-transformers can't store a layer that rounds its input"
                 raise TrtQuantError(cause, where=name, remedy="Leave this layer in float, or use torch.save.")
-            elif module not in inner and isinstance(module, PackedWeight):
+            elif module not in inner and any(isinstance(one, PackedWeight) for one in module.children()):
                 hooks.enter_context(module.register_state_dict_post_hook(_store_dequantized))
         with replacing_checkpoint(folder, functools.partial(_stale_files, "model")) as staging:
             try:
@@ -111,10 +112,14 @@ def save_sentence_model(model: Any, path: FilePath, *args: Any, **options: Any) 
                 raise OSError(str(error)) if type(error) is Exception else error from None
 
 
-def _store_dequantized(weight: PackedWeight, tensors: dict[str, Tensor], prefix: str, _: Any) -> None:
-    for key in [key for key in tensors if key.startswith(prefix)]:
-        del tensors[key]
-    tensors[prefix.removesuffix(f"{PACKED_SUFFIX}.")] = weight().contiguous()
+def _store_dequantized(layer: nn.Module, tensors: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name, child in layer.named_children():
+        if isinstance(child, PackedWeight | InputQuantizer):
+            for part in child.state_dict():
+                del tensors[f"{prefix}{name}.{part}"]
+        if isinstance(child, PackedWeight):
+            parameter = name.removesuffix(PACKED_SUFFIX)
+            tensors[prefix + parameter] = getattr(layer, parameter).clone().contiguous()
 
 
 def _saves_only_an_adapter(model: Any) -> bool:
@@ -143,16 +148,17 @@ def _refuse_the_source(model: Any, folder: Path) -> None:
 
 
 def _choose_layout(storable: Storable) -> _Layout:
-    model, names, state, floats = storable.empty, storable.names, storable.state, storable.floats
-    reason = compressed_writing.why_not(model, names, state, floats)
-    state, floats = _without_tied(model, state, floats)
-    beside = QuantizationState(input_scales=state.input_scales, output_scales=state.output_scales)
-    if reason is None:
+    model, names = storable.empty, storable.names
+    state, floats, beside = fold(storable.state, storable.floats)
+    if (reason := compressed_writing.why_not(model, names, state, floats)) is None:
+        state, floats = _without_tied(model, state, floats)
         settings, tensors = compressed_writing.layout_of(model, names, state)
         for name, table in compressed_writing.tables_of(model, state).items():
             beside.table_scales[name.rpartition(".")[0]] = table.format.element, table.scale
     else:
         warn(f"only trt_quant.from_pretrained can read this {type(model).__name__} checkpoint: {reason}.")
+        state, floats = _without_tied(model, storable.state, storable.floats)
+        beside = QuantizationState(input_scales=state.input_scales, output_scales=state.output_scales)
         settings, tensors = own_layout.layout_of(state)
     return _Layout(settings, floats | tensors, beside)
 

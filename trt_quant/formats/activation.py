@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from trt_quant.formats.element import FP8
 from trt_quant.formats.exact_buffers import ExactBuffers
 from trt_quant.formats.format import PER_ROW, WHOLE, Format
 from trt_quant.formats.ops import FAKE_QUANTIZE
+from trt_quant.formats.smoothing import relative_path
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class InputQuantizer(ExactBuffers):
     Attributes:
         restores_scale: Whether it divides by `pre_scale` again, while its layer's ``weight`` is the packed
             one times `pre_scale`. Both then mean what they do in the float model. An engine has neither step.
-        folds_into: The module whose output channels could take `pre_scale`, by its path from the layer, as
-            in ``../../norm``.
+        fold: The module whose output channels could take `pre_scale`, and then all the layers that read those
+            channels. The paths start at this quantizer's layer, as in ``../../norm``.
     """
 
     scale: Tensor | None
@@ -70,7 +72,7 @@ class InputQuantizer(ExactBuffers):
     order: Tensor | None
     # Defaults for pickles of earlier releases.
     restores_scale = False
-    folds_into: str | None = None
+    fold: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -99,12 +101,17 @@ class InputQuantizer(ExactBuffers):
         rounded = self._rounded(values * pre_scale)
         return rounded / pre_scale if self.restores_scale else rounded
 
-    def with_smoothing(self, scales: Tensor, folds_into: str | None) -> InputQuantizer:
-        """Return a quantizer like this one, for a layer whose weight was divided by the scales."""
+    def with_smoothing(
+        self, scales: Tensor | None, layer: str = "", fold: Sequence[str] = ()
+    ) -> InputQuantizer:
+        """Return a quantizer like this one, for a layer whose weight was divided by the scales, if any.
+
+        The paths `layer` and `fold` start at the model.
+        """
         own = InputQuantizer(
             self.format, scale=self.scale, zero_point=self.zero_point, rule=self.rule, pre_scale=scales
         )
-        own.restores_scale, own.folds_into = True, folds_into
+        own.restores_scale, own.fold = scales is not None, tuple(relative_path(path, layer) for path in fold)
         return own
 
     def _rounded(self, values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Remembers the AWQ or SmoothQuant scales that a file or checkpoint has folded into a module's parameters."""
+"""AWQ's and SmoothQuant's scales: their range, where they fold, and those that earlier releases folded."""
 
 from __future__ import annotations
 
@@ -55,3 +55,9 @@ def relative_path(module: str, layer: str) -> str:
 def absolute_path(relative: str, layer: str) -> str:
     """Undo `relative_path`. The result starts with a dot if it leaves the model."""
     return posixpath.normpath(f"{layer.replace('.', '/')}/{relative}").replace("/", ".")
+
+
+def scaled(parameter: Tensor, scales: Tensor, axis: int = 0) -> Tensor:
+    """Multiply along an axis in FP32, and return the result in the parameter's own type."""
+    scales = scales.to(parameter.device, torch.float32).reshape(-1, *[1] * (parameter.dim() - 1 - axis))
+    return (parameter.detach().float() * scales).to(parameter.dtype)

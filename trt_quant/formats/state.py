@@ -43,6 +43,8 @@ class QuantizationState:
         dtype: The 16-bit type that the rest of an FP32 model was cast to, if any.
         checksums: For each weight, the `PackedWeight.source_checksums`.
         table_scales: The element type and row scales of embeddings and heads that are stored dequantized.
+        folds: The modules that saving folded scales into, each with the layers whose scales those are.
+        unfolded: The tensors of those modules as they were before, by their keys in the ``state_dict``.
     """
 
     weights: dict[str, PackedWeight] = field(default_factory=dict)
@@ -52,6 +54,8 @@ class QuantizationState:
     dtype: torch.dtype | None = None
     checksums: dict[str, list[int]] = field(default_factory=dict)
     table_scales: dict[str, tuple[Element, Tensor]] = field(default_factory=dict)
+    folds: dict[str, list[str]] = field(default_factory=dict)
+    unfolded: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: nn.Module) -> QuantizationState:
@@ -94,6 +98,7 @@ class QuantizationState:
         tensors |= {f"{path}.input_scales": scales for path, scales in self.input_scales.items()}
         tensors |= {f"{path}.output_scales": scales for path, scales in self.output_scales.items()}
         tensors |= {f"{path}.table_scales": scales for path, (_, scales) in self.table_scales.items()}
+        tensors |= {f"{key}.unfolded": tensor for key, tensor in self.unfolded.items()}
         description = {
             "version": VERSION,
             "layers": layers,
@@ -103,6 +108,8 @@ class QuantizationState:
             "table_scales": {path: element.name for path, (element, _) in self.table_scales.items()},
             "dtype": self.dtype and str(self.dtype).removeprefix("torch."),
             "checksums": self.checksums,
+            "folds": self.folds,
+            "unfolded": list(self.unfolded),
         }
         return description, tensors
 
@@ -117,6 +124,8 @@ class QuantizationState:
             output_scales={path: read(f"{path}.output_scales") for path in description["output_scales"]},
             dtype=description["dtype"] and _HALF_TYPES[description["dtype"]],
             checksums=dict(description["checksums"]),
+            folds=dict(description.get("folds", {})),
+            unfolded={key: read(f"{key}.unfolded") for key in description.get("unfolded", ())},
         )
         for path, element in description["table_scales"].items():
             state.table_scales[path] = ELEMENTS[element], read(f"{path}.table_scales")
@@ -164,7 +173,7 @@ def read_quantizer(entry: Mapping[str, Any], read: Callable[[str], Tensor]) -> I
     parts = {name: read(name) for name in _QUANTIZER_PARTS if name in entry["parts"]}
     quantizer = InputQuantizer(entry["format"] and _format(entry), rule=rule, **parts)
     if entry.get("restores_scale"):
-        return quantizer.with_smoothing(parts["pre_scale"], entry["folds_into"])
+        quantizer.restores_scale, quantizer.fold = True, tuple(entry["fold"])
     return quantizer
 
 
@@ -174,7 +183,7 @@ def _describe(module: PackedWeight | InputQuantizer) -> tuple[dict[str, Any], di
     if isinstance(module, PackedWeight):
         return {**entry, "shape": list(module.shape)}, tensors
     if module.restores_scale:
-        entry |= {"restores_scale": True, "folds_into": module.folds_into}
+        entry |= {"restores_scale": True, "fold": list(module.fold)}
     return {**entry, "rule": module.rule and dataclasses.asdict(module.rule)}, tensors
 
 

@@ -147,16 +147,13 @@ class PackedWeight(ExactBuffers):
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {self.format.describe()}"
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        refuse_foreign_saving(prefix.rstrip("."))
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
         super()._apply(fn).dtype = dtype
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        refuse_foreign_saving(prefix.rstrip("."))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}placeholder"]
 

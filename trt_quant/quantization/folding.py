@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trt_quant.checkpoints.names import library_of
 from trt_quant.data.batches import Batch
 from trt_quant.data.running import float_outputs, run
 from trt_quant.errors import TrtQuantError
@@ -45,14 +46,12 @@ _NORMS = {
 
 
 class FoldTargets:
-    """Traces the smallest batch for each set of arguments, since those may take different branches.
-
-    Attributes:
-        must_fold: Whether the model is of transformers, whose checkpoints can hold only folded scales.
-    """
+    """Traces the smallest batch for each set of arguments, since those may take different branches."""
 
     def __init__(self, model: nn.Module, weights: Sequence[Weight], batches: Sequence[Batch]) -> None:
-        self.must_fold = hasattr(model, "main_input_name")
+        self._saving = tuple(
+            f"{path}.".lstrip(".") for path, one in model.named_modules() if library_of(one) == "transformers"
+        )
         self._model, self._trace = model, _Trace(model, weights)
         self._blocks = find_blocks(model)
         by_size = sorted(batches, key=lambda batch: -sum(one.numel() for one in _tensors(batch)))
@@ -65,9 +64,15 @@ class FoldTargets:
         for path in reversed(trace.producers.get(group[0], ())):
             feeds_all = all(path in trace.producers.get(weight, ()) for weight in group)
             is_sound = feeds_all and trace.readers[path] == set(group) and path not in trace.escaped
-            if is_sound and (not self.must_fold or self._holds_on_other_branches(path, group)):
+            if is_sound and (
+                not self.is_folded_on_saving(path) or self._holds_on_other_branches(path, group)
+            ):
                 return path
         return None
+
+    def is_folded_on_saving(self, target: str) -> bool:
+        """Whether the module is in a model of transformers, whose checkpoints hold only folded scales."""
+        return target.startswith(self._saving)
 
     def is_read_directly(self, group: Sequence[Weight]) -> bool:
         """Whether anything but their layers reads the weights, whose rounding is tuned to those layers."""

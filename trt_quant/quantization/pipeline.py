@@ -259,7 +259,9 @@ def _smooth(solver: Solver, solvers: Mapping[Solver, Sequence[Scheme]], targets:
     target = targets.of(solver.group.weights)
     producer = next((one for one in solvers if target in (w.path for w in one.group.weights)), None)
     # FP8 block scales are too coarse to take any factor but a power of two.
-    is_coarse = bool(producer and targets.must_fold and solvers[producer][0] in _MICROSCALED)
+    is_coarse = bool(
+        target and producer and solvers[producer][0] in _MICROSCALED and targets.is_folded_on_saving(target)
+    )
     solver.choose_smoothing(solvers[solver][0], target, in_powers_of_two=is_coarse)
     if producer and is_coarse and solver.smoothing is not None:
         producer.headroom = max(producer.headroom, float(solver.smoothing.max()))

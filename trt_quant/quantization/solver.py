@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from trt_quant.formats import Format, InputQuantizer, PackedWeight
-from trt_quant.formats.smoothing import relative_path
 from trt_quant.quality.noise import energy
 from trt_quant.quantization import activations, awq, rtn, smoothquant
 from trt_quant.quantization.calibration import LayerGroup
@@ -120,13 +119,12 @@ class Solver:
             quantizer, error = self._best_quantizer(matrix, rounded, scheme.format, smoothing)
         else:
             quantizer, error = InputQuantizer(), self._error(matrix, rounded, smoothing)
-        paths, target = [path for weight in weights for path in weight.layers], self.folds_into
+        paths = [path for weight in weights for path in weight.layers]
         if smoothing is None:
             inputs = dict.fromkeys(paths if scheme.quantizes_input else (), quantizer)
         else:
-            inputs = {
-                p: quantizer.with_smoothing(smoothing, target and relative_path(target, p)) for p in paths
-            }
+            fold = [self.folds_into, *paths] if self.folds_into else []
+            inputs = {path: quantizer.with_smoothing(smoothing, path, fold) for path in paths}
         return QuantizedGroup(weights, scheme, packed, inputs, error)
 
     @property

@@ -20,7 +20,7 @@ from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight, attach_input_quantizer
-from trt_quant.formats.smoothing import attach_smoothing_scales
+from trt_quant.formats.smoothing import attach_smoothing_scales, scaled
 from trt_quant.formats.state import (
     DESCRIPTION_ATTACHMENT,
     MALFORMED,
@@ -31,7 +31,7 @@ from trt_quant.formats.state import (
 from trt_quant.ir.graph import clean_path
 from trt_quant.quantization import half_precision, legacy, rtn
 from trt_quant.quantization.boundaries import convert_parts_and_methods, has_boundaries
-from trt_quant.quantization.weights import FLOAT_TYPES, Weight, find_weights, scaled, with_packed_weights
+from trt_quant.quantization.weights import FLOAT_TYPES, Weight, find_weights, with_packed_weights
 from trt_quant.runtime.artifact import Artifact
 
 _CHECKED_VALUES = 2**18

@@ -195,9 +195,3 @@ def with_packed_weights(model: nn.Module, packed: Mapping[Weight, PackedWeight])
         for path, name in weight.holders:
             attach_weight(duplicate.get_submodule(path), replacement.eval(), name)
     return duplicate
-
-
-def scaled(parameter: Tensor, scales: Tensor, axis: int = 0) -> Tensor:
-    """Multiply along an axis in FP32, and return the result in the parameter's own type."""
-    scales = scales.to(parameter.device, torch.float32).reshape(-1, *[1] * (parameter.dim() - 1 - axis))
-    return (parameter.detach().float() * scales).to(parameter.dtype)

@@ -166,10 +166,11 @@ def _check_engine(file: str, settings: HandlerSettings) -> Batching:
 
 def _checkpoint_files(source: str) -> dict[str, Path]:
     """Return the checkpoint's files by their paths in the archive. With them, a server needs no network."""
-    from trt_quant.checkpoints.folder import file_in, resolve_folder
+    from trt_quant.checkpoints.folder import STATE_FILE, file_in, resolve_folder
 
     folder = resolve_folder(source)
-    names = sorted(path.name for path in folder.iterdir() if path.suffix in (".json", ".safetensors"))
+    suffixes = ".json", ".safetensors", STATE_FILE
+    names = sorted(path.name for path in folder.iterdir() if path.name.endswith(suffixes))
     if not any(name.endswith(".safetensors") for name in names):
         raise TrtQuantError(
             "it has no safetensors file", where=source, remedy="Save it with save_pretrained()."

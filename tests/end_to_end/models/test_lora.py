@@ -1,6 +1,7 @@
 """LoRA adapters, built in and swapped, against PEFT and diffusers."""
 
 import copy
+from pathlib import Path
 
 import peft
 import pytest
@@ -94,18 +95,11 @@ def calibrated(model):
 def test_an_adapter_of_the_float_model_fits_rescaled_channels(tmp_path):
     model = Uneven()
     quantized, tuned = calibrated(model), adapted(model, ["up", "down"])
-    assert not torch.allclose(quantized.norm.weight.float(), model.norm.weight, 0.1)
-    assert not torch.allclose(quantized.up.bias.float(), model.up.bias, 0.1)
+    assert all(layer.input_quantizer.pre_scale.min() < 0.5 for layer in (quantized.up, quantized.down))
     tuned.save_pretrained(tmp_path)
     compiled = build(quantized, ROWS, lora_rank=4)
     compiled.load_lora(tmp_path)
     assert decibels(tuned(X), compiled.simulate(X)) > 25 > 10 > decibels(tuned(X), model(X))
-
-
-def test_quantize_folds_no_factor_around_an_adapter_that_adds_nothing_yet():
-    model = Uneven()
-    quantized = calibrated(adapted(model, ["up"], init_lora_weights=True))
-    assert torch.equal(quantized.base_model.model.norm.weight.float(), model.norm.weight)
 
 
 @pytest.mark.parametrize(
@@ -290,18 +284,16 @@ def test_on_the_gpu(base, folder):
     assert decibels(compiled.simulate(X), compiled(X)) > 60 > decibels(base(X), compiled(X))
 
 
-def test_a_checkpoint_keeps_the_factors_that_an_adapter_needs(tmp_path):
-    model, ids = causal(num_hidden_layers=1), torch.randint(100, (4, 32))
-    model.model.layers[0].input_layernorm.weight[::16] *= 30
-    model.model.layers[0].self_attn.q_proj.weight[:, ::16] /= 30
-    trt_quant.quantize(model, "w8a8", [{"input_ids": ids}], target="sm89").save_pretrained(tmp_path / "base")
-    loaded = trt_quant.from_pretrained(tmp_path / "base")
-    norms = [one.model.layers[0].input_layernorm.weight.float() for one in (model, loaded)]
+def test_a_checkpoint_with_folded_factors_takes_an_adapter_of_the_float_model(tmp_path):
+    folder = Path(__file__).parents[2] / "quantization" / "fixtures" / "state-3"
+    model, loaded = (trt_quant.from_pretrained(folder / name) for name in ("float", "quantized"))
+    ids = torch.randint(model.config.vocab_size, (4, 16))
+    norms = [one.model.layers[0].post_attention_layernorm.weight.float() for one in (model, loaded)]
     assert not torch.allclose(*norms, 0.1)
-    tuned = adapted(model, ["v_proj"])
+    tuned = adapted(model, ["up_proj"])
     tuned.save_pretrained(tmp_path / "adapter")
     compiled = build(
-        loaded, kwarg_inputs={"input_ids": ids, "use_cache": False}, lora_rank=4, lora_modules=["v_proj"]
+        loaded, kwarg_inputs={"input_ids": ids, "use_cache": False}, lora_rank=4, lora_modules=["up_proj"]
     )
     compiled.load_lora(tmp_path / "adapter")
     expected, result = tuned(input_ids=ids).logits, compiled.simulate(input_ids=ids, use_cache=False).logits

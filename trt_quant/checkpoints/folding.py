@@ -1,0 +1,90 @@
+"""Folds smoothing scales into the modules before their layers, for a layout that has no place for them.
+
+`quantization.folding` has shown where that changes no output. Loading takes the scales out again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer
+from trt_quant.formats.attach import PACKED_SUFFIX, input_quantizer_of
+from trt_quant.formats.smoothing import absolute_path, scaled
+from trt_quant.formats.state import QuantizationState
+
+
+class Folded(NamedTuple):
+    """A model's state and float tensors after folding, and what `unfold` needs."""
+
+    state: QuantizationState
+    floats: dict[str, Tensor]
+    record: QuantizationState
+
+
+def fold(state: QuantizationState, floats: dict[str, Tensor]) -> Folded:
+    """Fold all the scales that can be. The others stay in their quantizers. No argument is changed."""
+    folded = Folded(
+        state.replace(weights=dict(state.weights), inputs=dict(state.inputs)),
+        dict(floats),
+        QuantizationState(input_scales=dict(state.input_scales), output_scales=dict(state.output_scales)),
+    )
+    folds = {tuple(absolute_path(path, layer) for path in one.fold) for layer, one in state.inputs.items()}
+    for target, *layers in sorted(filter(None, folds)):
+        # The user may have put a float layer back.
+        found = [getattr(state.inputs.get(layer), "pre_scale", None) for layer in layers]
+        if all(one is not None and torch.equal(one, found[0]) for one in found):  # type: ignore[arg-type]
+            _fold_one(folded, target, layers, found[0])  # type: ignore[arg-type]
+    return folded
+
+
+def _fold_one(folded: Folded, target: str, layers: list[str], scales: Tensor) -> None:
+    state, floats, record = folded
+    weight, scale_key = state.weights.get(f"{target}.weight"), f"{target}.weight{PACKED_SUFFIX}.scale"
+    originals = {key: floats[key] for key in (f"{target}.weight", f"{target}.bias") if key in floats}
+    if weight is not None:
+        originals[scale_key] = weight.scale
+    # FP16 block scales of an FP32 model would round the product.
+    wide = weight and not weight.format.is_microscaled and weight.dtype == torch.float32
+    products = {key: scaled(one.float() if wide else one, scales) for key, one in originals.items()}
+    if not products or not all(one.float().isfinite().all() for one in products.values()):
+        return
+    if weight is not None:
+        parts = weight.payload, products.pop(scale_key), weight.global_scale, weight.offset
+        state.weights[f"{target}.weight"] = type(weight)(*parts, weight.shape, weight.format, weight.dtype)
+    floats.update(products)
+    for layer in layers:
+        if (own := state.inputs.pop(layer)).format is not None:
+            state.inputs[layer] = own.with_smoothing(None)
+    record.input_scales.update(dict.fromkeys(layers, scales))
+    record.output_scales[target], record.folds[target] = scales, layers
+    record.unfolded.update(originals)
+
+
+def unfold(model: nn.Module, record: QuantizationState) -> None:
+    """Give a loaded model's layers their scales back, so that it is the model that was saved."""
+    for target, layers in record.folds.items():
+        module, scales = model.get_submodule(target), record.output_scales[target]
+        restored = functools.partial(_restored, scales, lambda key, at=target: record.unfolded[f"{at}.{key}"])
+        for name, parameter in module.named_parameters(recurse=False):
+            parameter.data = restored(name, parameter).to(parameter.dtype)
+        if isinstance(weight := module._modules.get(f"weight{PACKED_SUFFIX}"), PackedWeight):
+            weight.scale = restored(f"weight{PACKED_SUFFIX}.scale", weight.scale)
+        for path in layers:
+            layer = model.get_submodule(path)
+            quantizer = input_quantizer_of(layer) or InputQuantizer()
+            attach_input_quantizer(layer, quantizer.with_smoothing(scales, path, [target, *layers]).eval())
+
+
+def _restored(scales: Tensor, originals: Callable[[str], Tensor], key: str, loaded: Tensor) -> Tensor:
+    """Return the stored original, which has the exact last bit, unless the weights have changed since."""
+    original, quotient = originals(key), scaled(loaded.float(), 1 / scales)
+    precision = max(torch.finfo(one.dtype).eps for one in (original, loaded))
+    smallest = max(torch.finfo(one.dtype).smallest_normal for one in (original, loaded))
+    product = scaled(original.float(), scales)
+    is_unchanged = torch.allclose(product, loaded.float(), precision, precision * smallest)
+    return original if is_unchanged else quotient.to(loaded.dtype)
