@@ -157,7 +157,8 @@ def _with_decoder_inputs(model: Any, batches: Iterable[dict[str, Tensor]]) -> It
                 name: one.to(model.device, model.dtype if one.is_floating_point() else None)
                 for name, one in batch.items()
             }
-            limit = min(_DECODED_TOKENS, (longest_sequence(model) or 2 * _DECODED_TOKENS) // 2)
+            positions = longest_sequence(model) or getattr(model.config, "max_target_positions", None)
+            limit = min(_DECODED_TOKENS, (positions or 2 * _DECODED_TOKENS) // 2)
             with blaming(index), FloatProducts():
                 answer = model.generate(
                     **inputs, max_new_tokens=limit, do_sample=False, num_beams=1, return_dict_in_generate=True
