@@ -37,6 +37,7 @@ _TWO_KINDS = {
     "expert_layer_period": 2,
     "expert_layer_offset": 1,
 }
+_SHARED_ATTENTION = {"attention_hidden_size": 2 * _HIDDEN, "attention_head_dim": 2 * _HEAD}
 # What an architecture needs besides, because its sizes must agree in a way of its own.
 _OWN = {
     "dbrx": {
@@ -59,6 +60,15 @@ _OWN = {
     "zaya": {"num_experts_per_tok": 1},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": _HEADS},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": _HEAD,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
+    "zamba": _SHARED_ATTENTION | {"layers_block_type": ["hybrid"] * 2},
+    "zamba2": _SHARED_ATTENTION,
     "mobilebert": {"intra_bottleneck_size": 32},
 }
 
