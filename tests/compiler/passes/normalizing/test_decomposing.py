@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.compiler.passes.normalizing.graphs import evaluate, only, operators, rewritten
+from tests.helpers.lowering import Converted, export_of
+from tests.helpers.support import Function
 from trt_quant.compiler.options import Options
 from trt_quant.compiler.passes.normalizing.decomposing import decompose, decompose_unsupported, simplify
 from trt_quant.ir.graph import fake_of
@@ -38,6 +40,20 @@ def test_a_decomposition_that_changes_the_shape_is_not_used():
         lambda _, x: F.multilabel_margin_loss(x, target, reduction="none"), torch.randn(3), *decomposing()
     )
     assert operators(loss) == ["multilabel_margin_loss"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 3, 7, 9), {"kernel_size": 3, "padding": 1, "stride": 2}),
+        ((3, 7, 9), {"kernel_size": (2, 3), "dilation": (3, 1), "padding": (0, 2), "stride": (1, 4)}),
+    ],
+)
+def test_folding_needs_no_scatter(shape, window):
+    columns = torch.randn_like(F.unfold(torch.zeros(shape), **window))
+    converted = Converted(export_of(Function(lambda _, x: F.fold(x, (7, 9), **window)), columns))
+    assert converted.in_pytorch == []
+    torch.testing.assert_close(converted.simulate(columns), F.fold(columns, (7, 9), **window))
 
 
 def test_several_results_leave_no_tuple_behind():

@@ -154,6 +154,25 @@ def _windows(values: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
     return aten.index.Tensor(values, [None] * axis + [positions]).movedim(axis + 1, -1)
 
 
+def _fold(columns: Tensor, sizes: Sequence[Any], *windows: Sequence[int]) -> Tensor:
+    """``F.fold``: each pixel gathers its terms, one axis at a time. TensorRT's scatter can't add them."""
+    axes = list(zip(sizes, *windows, strict=True))
+    counts = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, gap, pad, step in axes]
+    # Taps and windows down, and then taps and windows across.
+    values = columns.unflatten(-1, counts).unflatten(-3, (-1, *windows[0])).transpose(-3, -2)
+    for (size, taps, gap, pad, step), count in zip(axes[::-1], counts[::-1], strict=True):
+        tap = torch.arange(taps, device=columns.device)
+        offsets = torch.arange(size, device=columns.device).unsqueeze(1) + pad - tap * gap
+        window = offsets // step
+        is_term = (offsets >= 0) & (window < count) & (window * step == offsets)
+        # All other positions read the zero at the end.
+        positions = torch.where(is_term, tap * count + window, taps * count)
+        values = aten.constant_pad_nd(values.flatten(-2), [0, 1])
+        values = aten.index.Tensor(values, [None] * (values.dim() - 1) + [positions]).sum(-1)
+        values = values.movedim(-1, columns.dim() - 1)
+    return values
+
+
 def _diagonal(values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     row, column = max(-offset, 0), max(offset, 0)
     length = torch.sym_max(torch.sym_min(values.shape[dim1] - row, values.shape[dim2] - column), 0)
@@ -210,6 +229,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten._log_softmax.default: _log_softmax,
     aten.addmm.default: _add_matmul,
     aten.batch_norm.default: _batch_norm,
+    aten.col2im.default: _fold,
     aten.copy.default: _copy,
     aten.diagonal.default: _diagonal,
     aten.diagonal_copy.default: _diagonal,
