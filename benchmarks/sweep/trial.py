@@ -17,6 +17,8 @@ MAX_BATCH = 4
 
 
 class Outcome(enum.StrEnum):
+    """What became of a case, the best first."""
+
     ONE_ENGINE = "one engine"
     BOTH_READ = "transformers reads it too"
     ONLY_WE_READ = "only trt_quant reads it"
@@ -24,8 +26,8 @@ class Outcome(enum.StrEnum):
     PARTLY_IN_PYTORCH = "partly in PyTorch"
     REFUSED = "refused"
     FAILS_VERIFY = "fails verify"
-    CHANGES_THE_MODEL = "far from the float model"
     SILENTLY_OURS = "only trt_quant reads it, unannounced"
+    CHANGES_THE_MODEL = "far from the float model"
     WE_MISREAD = "trt_quant misreads it"
     THEY_MISREAD = "transformers misreads it"
     CRASHED = "crashed"
