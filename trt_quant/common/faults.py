@@ -20,10 +20,10 @@ def reporting_faults(stage: str, *expected: type[Exception]) -> Iterator[None]:
 
     try:
         yield
-    # A warning is raised if the user's filter says so.
-    except (TrtQuantError, MemoryError, torch.OutOfMemoryError, Warning, *expected):
-        raise
     except Exception as error:
+        # A warning is raised if the user's filter says so.
+        if isinstance(error, (TrtQuantError, MemoryError, torch.OutOfMemoryError, Warning, *expected)):
+            raise
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if any(frame.f_code is users_items.__code__ for frame in frames):
             raise
