@@ -229,7 +229,7 @@ def test_progress_shows_on_a_terminal_only(x, monkeypatch, capsys):
         ({"batches": None}, "is a NoneType"),
         ({"batches": torch.ones(2, 128)}, "is a Tensor"),
         ({"batches": ["some text"]}, "batch 0: it is a str"),
-        ({"batches": [(torch.ones(2, 5),)]}, "batch 0: the model fails.*labels"),
+        ({"batches": [(torch.ones(2, 128), torch.ones(2))]}, "batch 0: the model fails.*labels"),
         ({"batches": [torch.full((2, 128), torch.nan)]}, "holds NaN"),
         ({"min_sqnr_db": "30"}, "Pass a number"),
         ({"min_sqnr_db": float("nan")}, "Pass a number"),

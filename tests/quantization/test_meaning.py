@@ -99,7 +99,7 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
     small.decode(x, log)
     small.encoder[1].register_forward_hook(lambda _, args, output: log.append(output.dtype))
     small(x)
-    assert log == [torch.float16] * 2
+    assert [*log[:2], small.encoder(x.half()).dtype] == [torch.float16] * 3
     assert inspect.signature(small.decode) == inspect.signature(model.decode)
     assert decibels(small(x), torch.compile(small, backend="eager", fullgraph=True)(x)) > 60
     assert small.float().decode(x).dtype == torch.float32

@@ -152,7 +152,7 @@ def autoquant(
             check_writable(save_choice)
         if choice is None:
             budget = Budget.read(min_sqnr_db, metric, min_score)
-            inputs = [without_labels(batch, unwrap(model)) for batch in each_batch(batches)]
+            inputs = [without_labels(batch, unwrap(model), trims=False) for batch in each_batch(batches)]
             quantized = quantize_smallest(model, weights, inputs, budget, target, save_choice)
         elif any(argument is not None for argument in (batches, min_sqnr_db, metric, min_score)):
             raise TrtQuantError(

@@ -57,12 +57,12 @@ def each_batch(batches: Any, argument: str = "batches") -> Iterator[Batch]:
         raise TrtQuantError(f"`{argument}` is empty", remedy=_REMEDY)
 
 
-def without_labels(batch: Batch, model: nn.Module) -> Batch:
-    """Drop the labels that a `DataLoader` yields beside the inputs."""
+def without_labels(batch: Batch, model: nn.Module, *, trims: bool = True) -> Batch:
+    """Drop the labels that a `DataLoader` yields. `trims` drops all items beyond ``forward``'s too."""
     parameters = inspect.signature(model.forward).parameters.values()
     args, kwargs = batch
     by_place = [one for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    if not any(one.kind == one.VAR_POSITIONAL for one in parameters):
+    if trims and not any(one.kind == one.VAR_POSITIONAL for one in parameters):
         args = args[: len(by_place)]
     needed = {one.name for one in parameters if one.default is one.empty}
     # An encoder-decoder makes its decoder's input from the labels.

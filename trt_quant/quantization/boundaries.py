@@ -1,6 +1,7 @@
 """Lets a model that was cast to 16 bits take and return FP32, through any of its modules and public methods.
 
-Only the outermost call converts, so between its modules the model stays in 16 bits.
+Only the outermost call converts, so between its modules the model stays in 16 bits. A part that is given
+16 bits also returns them.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ _STRICT_LAYERS = (
     *(nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase),
 )
 _CALLS = ("_call_impl", "forward", "__call__")
+_CALLER_USES_16_BITS = ContextVar("caller_uses_16_bits", default=False)
 
 
 def convert_calls(model: nn.Module) -> None:
@@ -87,13 +90,16 @@ def cast_outputs(model: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _cast_part_inputs(part: nn.Module, args: Any, kwargs: Any) -> Any:
-    return (
-        _narrowed(part, (args, kwargs)) if isinstance(part, _STRICT_LAYERS) or _is_outermost_part() else None
-    )
+    if _is_outermost_part():
+        types = {one.dtype for one in pytree.tree_leaves((args, kwargs)) if isinstance(one, Tensor)}
+        _CALLER_USES_16_BITS.set(float_type_of(part) in types and torch.float32 not in types)
+    elif not isinstance(part, _STRICT_LAYERS):
+        return None
+    return _narrowed(part, (args, kwargs))
 
 
 def _cast_part_outputs(part: nn.Module, args: Any, output: Any) -> Any:
-    return _widened(part, output) if _is_outermost_part() else None
+    return _widened(part, output) if _is_outermost_part() and not _CALLER_USES_16_BITS.get() else None
 
 
 def _is_outermost_part() -> bool:
