@@ -5,8 +5,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +14,8 @@ from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantiz
 from trt_quant.formats.attach import PACKED_SUFFIX, input_quantizer_of
 from trt_quant.formats.smoothing import absolute_path, scaled
 from trt_quant.formats.state import QuantizationState
+
+_SCALE = f"weight{PACKED_SUFFIX}.scale"
 
 
 class Folded(NamedTuple):
@@ -44,7 +44,7 @@ def fold(state: QuantizationState, floats: dict[str, Tensor]) -> Folded:
 
 def _fold_one(folded: Folded, target: str, layers: list[str], scales: Tensor) -> None:
     state, floats, record = folded
-    weight, scale_key = state.weights.get(f"{target}.weight"), f"{target}.weight{PACKED_SUFFIX}.scale"
+    weight, scale_key = state.weights.get(f"{target}.weight"), f"{target}.{_SCALE}"
     originals = {key: floats[key] for key in (f"{target}.weight", f"{target}.bias") if key in floats}
     if weight is not None:
         originals[scale_key] = weight.scale
@@ -69,22 +69,22 @@ def unfold(model: nn.Module, record: QuantizationState) -> None:
     """Give a loaded model's layers their scales back, so that it is the model that was saved."""
     for target, layers in record.folds.items():
         module, scales = model.get_submodule(target), record.output_scales[target]
-        restored = functools.partial(_restored, scales, lambda key, at=target: record.unfolded[f"{at}.{key}"])
         for name, parameter in module.named_parameters(recurse=False):
-            parameter.data = restored(name, parameter).to(parameter.dtype)
+            parameter.data = _restored(record.unfolded[f"{target}.{name}"], parameter, scales).to(
+                parameter.dtype
+            )
         if isinstance(weight := module._modules.get(f"weight{PACKED_SUFFIX}"), PackedWeight):
-            weight.scale = restored(f"weight{PACKED_SUFFIX}.scale", weight.scale)
+            weight.scale = _restored(record.unfolded[f"{target}.{_SCALE}"], weight.scale, scales)
         for path in layers:
             layer = model.get_submodule(path)
             quantizer = input_quantizer_of(layer) or InputQuantizer()
             attach_input_quantizer(layer, quantizer.with_smoothing(scales, path, [target, *layers]).eval())
 
 
-def _restored(scales: Tensor, originals: Callable[[str], Tensor], key: str, loaded: Tensor) -> Tensor:
+def _restored(original: Tensor, loaded: Tensor, scales: Tensor) -> Tensor:
     """Return the stored original, which has the exact last bit, unless the weights have changed since."""
-    original, quotient = originals(key), scaled(loaded.float(), 1 / scales)
     precision = max(torch.finfo(one.dtype).eps for one in (original, loaded))
     smallest = max(torch.finfo(one.dtype).smallest_normal for one in (original, loaded))
     product = scaled(original.float(), scales)
     is_unchanged = torch.allclose(product, loaded.float(), precision, precision * smallest)
-    return original if is_unchanged else quotient.to(loaded.dtype)
+    return original if is_unchanged else scaled(loaded.float(), 1 / scales).to(loaded.dtype)

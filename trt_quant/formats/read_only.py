@@ -28,12 +28,12 @@ def write_error(where: str) -> TrtQuantError:
 class ReadOnlyWeight(Tensor):
     """Raises on any in-place operation, as do its views. All other results are plain tensors."""
 
-    where: str
+    owner: str
 
     @classmethod
     def of(cls, values: Tensor, where: str) -> ReadOnlyWeight:
         guarded = values.as_subclass(cls)
-        guarded.where = where
+        guarded.owner = where
         return guarded
 
     @classmethod
@@ -43,7 +43,7 @@ class ReadOnlyWeight(Tensor):
         kwargs = kwargs or {}
         for target in pytree.tree_leaves(_written_by(func, args, kwargs)):
             if isinstance(target, cls):
-                raise write_error(target.where)
+                raise write_error(target.owner)
         with torch._C.DisableTorchFunctionSubclass():
             result, first = func(*args, **kwargs), args[0] if args else None
             if not isinstance(first, cls):
@@ -52,8 +52,12 @@ class ReadOnlyWeight(Tensor):
                 result.flags.writeable = result.flags.owndata
 
             def guard(one: Tensor) -> Tensor:
-                is_view = type(one) is Tensor and torch._C._is_alias_of(one, first)
-                return cls.of(one, first.where) if is_view else one
+                is_view = (
+                    type(one) is Tensor
+                    and one.layout == torch.strided
+                    and one.untyped_storage() is first.untyped_storage()
+                )
+                return cls.of(one, first.owner) if is_view else one
 
             return pytree.tree_map_only(Tensor, guard, result) if _has_tensors(result) else result
 
@@ -63,7 +67,7 @@ class ReadOnlyWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
 
 

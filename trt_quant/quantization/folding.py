@@ -64,6 +64,9 @@ class FoldTargets:
         for path in reversed(trace.producers.get(group[0], ())):
             feeds_all = all(path in trace.producers.get(weight, ()) for weight in group)
             is_sound = feeds_all and trace.readers[path] == set(group) and path not in trace.escaped
+            is_sound = (
+                is_sound and len(self._model.get_parameter(f"{path}.weight".lstrip("."))) == group[0].inputs
+            )
             if is_sound and (
                 not self.is_folded_on_saving(path) or self._holds_on_other_branches(path, group)
             ):
@@ -124,7 +127,9 @@ class _Trace(TorchDispatchMode):
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         for path, module in model.named_modules():
             own = dict(module.named_parameters(recurse=False))
-            if not own or own.keys() - {"weight", "bias"} or any(uses[one] > 1 for one in own.values()):
+            is_plain = "weight" in own and own.keys() <= {"weight", "bias"}
+            is_producer = is_plain and (module in self._layers or own["weight"].dim() == 1)
+            if not is_producer or any(uses[one] > 1 for one in own.values()):
                 self.escaped.add(path)
             for vector in own.values():
                 if not nn.parameter.is_lazy(vector) and vector.dim() == 1 and _fills_its_storage(vector):
@@ -134,7 +139,7 @@ class _Trace(TorchDispatchMode):
         with contextlib.ExitStack() as stack:
             for module in self._model.modules():
                 stack.enter_context(module.register_forward_pre_hook(self._enter))
-                stack.enter_context(module.register_forward_hook(self._leave, prepend=True))
+                stack.enter_context(module.register_forward_hook(self._leave))
             try:
                 with self:
                     output = run(self._model, batch)
@@ -274,7 +279,7 @@ def _common(operands: Iterable[Labels]) -> Labels:
     return functools.reduce(both, operands)
 
 
-def _alike_along(labels: Labels, axes: Sequence[int]) -> Labels:
+def _alike_along(labels: Labels, axes: list[int]) -> Labels:
     """Return the labels that don't vary along the axes that an operator sums over."""
     lowest = {path: one.amin(axes, keepdim=True) for path, one in labels.items() if one.numel()}
     return {path: one for path, one in lowest.items() if (one == labels[path]).all()}

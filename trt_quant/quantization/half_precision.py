@@ -64,7 +64,8 @@ def choose_type(
             flaw = find_flaw(dtype)
         except (TrtQuantError, RuntimeError) as error:
             # A model that makes FP32 tensors of its own fails in 16 bits.
-            flaw = f"it fails ({first_line(error.__cause__ or error)})"
+            cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+            flaw = f"it fails ({first_line(cause)})"
         if flaw is None:
             return dtype
         flaws.append(f"in {_NAMES[dtype]} {flaw}")

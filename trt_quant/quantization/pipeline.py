@@ -257,7 +257,7 @@ def _smooth(solver: Solver, solvers: Mapping[Solver, Sequence[Scheme]], targets:
     if targets.is_read_directly(solver.group.weights):
         return
     target = targets.of(solver.group.weights)
-    producer = next((one for one in solvers if target in (w.path for w in one.group.weights)), None)
+    producer = next((one for one in solvers if any(w.path == target for w in one.group.weights)), None)
     # FP8 block scales are too coarse to take any factor but a power of two.
     is_coarse = bool(
         target and producer and solvers[producer][0] in _MICROSCALED and targets.is_folded_on_saving(target)
