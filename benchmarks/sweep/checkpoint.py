@@ -18,7 +18,7 @@ from benchmarks.sweep.trial import Outcome, Result, describe
 _RECIPES = {"int8": 18, "w8a8": 17, "int4": 4}
 # TensorRT-RTX 1.6 has no INT8 convolution.
 _RECIPES_FOR_IMAGES = {"int8": 18, "w8a8-fp8": 10, "int4": 4}
-# A checkpoint may hold its scales in 16 bits, and an input's rounding may then flip.
+# A checkpoint may hold its scales in 16 bits.
 _READ_BACK_DB = 30
 
 
@@ -32,6 +32,10 @@ def run_checkpoint(case, target):
     with warnings.catch_warnings(action="ignore"):
         try:
             model, inputs = build(case)
+            # Some heads start as zeros, which would leave nothing to compare.
+            for layer in model.modules():
+                if isinstance(layer, torch.nn.Linear) and not layer.weight.any():
+                    torch.nn.init.normal_(layer.weight, std=0.02)
             if not all(one.isfinite().all() for one in _outputs(model, inputs)):
                 raise OverflowError("the model's own result is not finite")
         except Exception as error:
@@ -49,10 +53,11 @@ def _try(model, inputs, recipe, least, target):
         quantized = trt_quant.quantize(model, recipe, None if recipe == "int8" else [inputs], target=target)
         own = _outputs(quantized, inputs)
         decibels = _compare(_outputs(model, inputs), own, least, Outcome.CHANGES_THE_MODEL)
+        # Where inputs are rounded, a last bit flips some, and that adds noise like the recipe's own.
+        least = min(_READ_BACK_DB, decibels) if "a8" in recipe else _READ_BACK_DB
         has_checkpoint = hasattr(model, "save_pretrained")
-        return _read_back(
-            quantized, inputs, own
-        ) if has_checkpoint else Outcome.QUANTIZES, f"{decibels:.0f} dB"
+        outcome = _read_back(quantized, inputs, own, least) if has_checkpoint else Outcome.QUANTIZES
+        return outcome, f"{decibels:.0f} dB"
     except _Failure as failure:
         return failure.args
     except trt_quant.TrtQuantError as error:
@@ -61,7 +66,7 @@ def _try(model, inputs, recipe, least, target):
         return Outcome.CRASHED, traceback.format_exc()[-600:]
 
 
-def _read_back(quantized, inputs, own):
+def _read_back(quantized, inputs, own, least_for_transformers):
     with tempfile.TemporaryDirectory() as folder:
         with warnings.catch_warnings(record=True, action="always") as caught:
             quantized.save_pretrained(folder)
@@ -75,7 +80,7 @@ def _read_back(quantized, inputs, own):
             return Outcome.ONLY_WE_READ if has_warned else Outcome.SILENTLY_OURS
         with _failing_as(Outcome.THEY_MISREAD):
             theirs = type(quantized).from_pretrained(folder).eval()
-            _compare(own, _outputs(theirs, inputs), _READ_BACK_DB, Outcome.THEY_MISREAD)
+            _compare(own, _outputs(theirs, inputs), least_for_transformers, Outcome.THEY_MISREAD)
     return Outcome.BOTH_READ
 
 

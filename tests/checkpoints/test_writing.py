@@ -294,3 +294,12 @@ def test_the_sources_settings_are_kept_and_its_other_files_stay_behind(tmp_path)
     changed.save_pretrained(tmp_path / "users")
     small.save_pretrained(tmp_path / "users")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "users").model_max_length == 7
+
+
+def test_a_cast_model_reads_back_though_its_class_makes_fp32_parameters(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.DebertaModel(transformers.DebertaConfig(vocab_size=512, **sizes)).eval()
+    small = quantize(model, "w8a8", [IDS], target="sm89")
+    small.save_pretrained(tmp_path)
+    assert small.dtype == torch.float16
+    assert torch.equal(from_pretrained(tmp_path)(IDS)[0].float(), small(IDS)[0])

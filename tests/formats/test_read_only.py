@@ -51,6 +51,15 @@ def test_copies_and_results_are_plain(layer):
         weight.numpy()[0] = 0
 
 
+def test_a_mask_may_be_applied_again():
+    model, mask = nn.Conv1d(16, 16, 3), torch.tensor([1.0, 1.0, 0.0])
+    model.weight.data *= mask
+    small = quantize(model, "int8")
+    small.weight.data *= mask
+    with pytest.raises(TrtQuantError, match="can't be written"):
+        small.weight.data *= mask.flip(0)
+
+
 def test_merging_an_adapter_raises_and_keeps_it():
     model = peft.get_peft_model(mlp(16, 16), peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
     small, x = quantize(model, "int8"), torch.randn(4, 16)

@@ -16,7 +16,7 @@ from torch import nn
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.structures import STRUCTURES, WIDTH, Structure
 from tests.helpers.support import Function, decibels
-from trt_quant import TrtQuantWarning, autoquant, quantize
+from trt_quant import TrtQuantWarning, autoquant, evaluate, quantize
 
 
 def observed(model, *inputs):
@@ -194,3 +194,12 @@ def test_experts_with_an_adapter_stay_float():
     with pytest.warns(TrtQuantWarning, match="gate_up_proj and 1 more stay float under their adapter"):
         small = quantize(model, "int8")
     assert decibels(model(IDS).logits, small(IDS).logits) > 20
+
+
+def test_rwkv_which_would_rescale_its_weights_is_unchanged():
+    model = causal("rwkv", num_hidden_layers=7, attention_hidden_size=64)
+    before = copy.deepcopy(model.state_dict())
+    small = quantize(model, "int8", [IDS])
+    found = evaluate(small, model, [IDS])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert min(found.sqnr_db, decibels(model(IDS).logits, small(IDS).logits)) > 25

@@ -28,7 +28,7 @@ from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged, first_line
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats.smoothing import attach_smoothing_scales
-from trt_quant.formats.state import MALFORMED
+from trt_quant.formats.state import MALFORMED, QuantizationState
 
 
 def from_pretrained(
@@ -56,14 +56,19 @@ def from_pretrained(
     load = _from_diffusers if diffusion.is_diffusers_config(config) else _from_transformers
     with isolated(fork_rng=False):
         model, notes = load(config, dtype)
-        _attach_smoothing_scales(model, config.file.parent)
+        state = read_state(config.file.parent)
+        # Some classes, such as DeBERTa's, make FP32 parameters in any model, and then fail in 16 bits.
+        for parameter in model.parameters() if state.dtype else ():
+            if parameter.dtype == torch.float32:
+                parameter.data = parameter.data.to(dtype or state.dtype)
+        _attach_smoothing_scales(model, state, config.file.parent)
     for note in notes:
         warn(f"{os.fspath(folder_or_hub_id)}: {note}")
     return with_saving(model.eval())
 
 
-def _attach_smoothing_scales(model: nn.Module, folder: Path) -> None:
-    state, modules = read_state(folder), dict(model.named_modules(remove_duplicate=False))
+def _attach_smoothing_scales(model: nn.Module, state: QuantizationState, folder: Path) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
     remedy = "Save the model to an empty folder."
     for path in state.input_scales | state.output_scales:
         if path not in modules:

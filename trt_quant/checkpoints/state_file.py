@@ -26,7 +26,7 @@ _DESCRIPTION = "trt_quant_state"
 
 def write_state(state: QuantizationState, folder: Path) -> None:
     description, tensors = state.serialize()
-    if tensors:
+    if tensors or state.dtype:
         metadata = {_DESCRIPTION: json.dumps(description)}
         (folder / STATE_FILE).write_bytes(safetensors.torch.save(for_safetensors(tensors), metadata))
 

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trt_quant.checkpoints import companions, diffusion
@@ -160,7 +161,14 @@ def _choose_layout(storable: Storable) -> _Layout:
         state, floats = _without_tied(model, storable.state, storable.floats)
         beside = QuantizationState(input_scales=state.input_scales, output_scales=state.output_scales)
         settings, tensors = own_layout.layout_of(state)
-    return _Layout(settings, floats | tensors, beside)
+    return _Layout(settings, floats | tensors, beside.replace(dtype=_narrowed_type(storable)))
+
+
+def _narrowed_type(storable: Storable) -> torch.dtype | None:
+    """Return the model's 16-bit type, if it also holds for parameters that a reader would build in FP32."""
+    types = {one.dtype for one in storable.floats.values() if isinstance(one, nn.Parameter)}
+    builds_fp32 = any(one.dtype == torch.float32 for one in storable.empty.parameters())
+    return types.pop() if builds_fp32 and types in ({torch.float16}, {torch.bfloat16}) else None
 
 
 def _without_tied(

@@ -29,6 +29,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
+def rescales_its_weights(module: nn.Module) -> bool:
+    """Whether its next call divides its weights in place, as RWKV's does unless ``rescale_every`` is 0."""
+    return vars(module).get("layers_are_rescaled") is False
+
+
 @contextlib.contextmanager
 def borrowed(model: nn.Module) -> Iterator[nn.Module]:
     """Yield the model in eval mode, without ``torch.compile``, and with transformers' ``use_cache`` off.
@@ -51,6 +56,9 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
                 ):
                     snapshot.add(vars(config))
                     vars(config)["use_cache"] = False
+                if rescales_its_weights(module):
+                    snapshot.add(vars(config))
+                    vars(config)["rescale_every"] = 0
             route_while_exporting(model)
             yield unwrap(model)
         finally:

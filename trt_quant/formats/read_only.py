@@ -13,8 +13,6 @@ from trt_quant.errors import TrtQuantError
 
 _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
-# They end in an underscore, and leave the values alone.
-_HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
 
 
 def write_error(where: str) -> TrtQuantError:
@@ -26,7 +24,10 @@ def write_error(where: str) -> TrtQuantError:
 
 
 class ReadOnlyWeight(Tensor):
-    """Raises on any in-place operation, as do its views. All other results are plain tensors."""
+    """Raises if an operation changes it or one of its views. All other results are plain tensors.
+
+    A write that changes nothing loses nothing: a masked convolution applies its mask again in every call.
+    """
 
     owner: str
 
@@ -41,11 +42,14 @@ class ReadOnlyWeight(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        for target in pytree.tree_leaves(_written_by(func, args, kwargs)):
-            if isinstance(target, cls):
-                raise write_error(target.owner)
+        targets = [one for one in pytree.tree_leaves(_written_by(func, args, kwargs)) if isinstance(one, cls)]
         with torch._C.DisableTorchFunctionSubclass():
+            before = [target.clone() for target in targets]
             result, first = func(*args, **kwargs), args[0] if args else None
+            for target, values in zip(targets, before, strict=True):
+                if (target.dtype, target.device) != (values.dtype, values.device) or not target.equal(values):
+                    target.data = values
+                    raise write_error(target.owner)
             if not isinstance(first, cls):
                 return result
             if func in (Tensor.numpy, Tensor.__array__):
@@ -79,7 +83,7 @@ def _has_tensors(result: Any) -> bool:
 def _written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return the argument that the call changes in place, if any."""
     name = getattr(func, "__name__", "").partition(".")[0]
-    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+    is_in_place = name.endswith("_") and not name.endswith("__")
     sets_data = name == "__set__" and func.__self__.__name__ == "data"
     if is_in_place or sets_data or name in _WRITING_OPERATORS or kwargs.get("inplace"):
         return (*args, *kwargs.values())[0]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trt_quant.common.context import EXCLUSIVE
 from trt_quant.detection import detect
-from trt_quant.detection.borrowing import unwrap
+from trt_quant.detection.borrowing import rescales_its_weights, unwrap
 from trt_quant.detection.experts.routed import is_experts, projections_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight, attach_weight
@@ -186,6 +186,8 @@ def copy_model(model: nn.Module, shared: list[Weight]) -> tuple[nn.Module, dict[
         ) from error
     for module in duplicate.modules():
         module.training = False
+        if rescales_its_weights(module):
+            vars(module)["config"].rescale_every = 0
     return duplicate, parameters
 
 
