@@ -286,13 +286,16 @@ def test_the_sources_settings_are_kept_and_its_other_files_stay_behind(tmp_path)
     assert transformers.AutoConfig.from_pretrained(target).use_cache
     assert not small.config.use_cache
     assert {path.name for path in source.iterdir() if not (target / path.name).exists()} == {"private.json"}
+    tiny().save_pretrained(target)
     (target / "added_tokens.json").write_text('{"of the old tokenizer": 300}')
     small.save_pretrained(target)
     assert not (target / "added_tokens.json").exists()
-    changed = tokenizer()
+    changed = copy.deepcopy(tokenizer())
     changed.model_max_length = 7
     changed.save_pretrained(tmp_path / "users")
     small.save_pretrained(tmp_path / "users")
+    with pytest.warns(trt_quant.TrtQuantWarning, match="keeps its own tokenizer_config.json"):
+        small.save_pretrained(tmp_path / "users")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "users").model_max_length == 7
 
 

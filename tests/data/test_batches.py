@@ -24,6 +24,7 @@ class Conditioned(nn.Module):
 MODELS = {
     "timm": lambda: timm.create_model("test_vit", img_size=16, depth=1),
     "bert": lambda: tiny("bert"),
+    "llama": tiny,
     "torch": lambda: nn.TransformerEncoderLayer(8, 1, 8),
     "own": Conditioned,
 }
@@ -43,6 +44,10 @@ MODELS = {
         ("bert", (IDS, MASK.float(), MASK), 3, False),
         ("torch", (SEQUENCES, nn.Transformer.generate_square_subsequent_mask(5)), 2, False),
         ("torch", (SEQUENCES, None, torch.zeros(2, 5, dtype=torch.bool)), 3, False),
+        ("llama", (IDS, MASK, IDS), 2, False),
+        ("llama", (IDS, MASK, IDS.roll(1, 1)), 2, False),
+        ("llama", (IDS, MASK, MASK.cumsum(1) + 100), 3, False),
+        ("bert", (IDS, MASK, MASK * -100), 2, False),
         ("own", (IMAGES, CLASSES, CLASSES), 2, False),
         ("own", (IMAGES, CLASSES, True), 3, False),
     ],

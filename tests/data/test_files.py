@@ -92,6 +92,7 @@ def test_a_bad_text_file(tmp_path, name, content, message):
         ),
         ({"split": "train", "translation": {"en": "A.", "de": "B."}}, "translation.de", "B"),
         ({"source": "Good day.", "target": "B."}, "target", "B"),
+        ({"source": "Hello", "target": "B."}, "target", "B"),
         ({"title": "T", "lines": ["A.", None, "B."]}, "lines", "AB"),
         ({"document": {"title": "T", "body": "A."}}, "document.body", "A"),
     ],
@@ -107,6 +108,16 @@ def test_a_record_with_several_texts_lists_its_fields_and_gives_the_one_named(tm
             batches(causal(), with_text_field(data, "typo"))
         (batch,) = batches(causal(), with_text_field(data, field))
         assert tokenizer().decode(batch["input_ids"][0]) == "\n".join(texts)
+
+
+def test_a_chat_may_have_parts_and_a_named_path_may_lead_into_it(tmp_path):
+    chat = [
+        {"role": "user", "content": [{"type": "image", "url": "a.png"}, {"type": "text", "text": "Why?"}]}
+    ]
+    (file := tmp_path / "a.json").write_text(json.dumps([{"messages": chat}]))
+    assert open_data(file) == ("Why?",)
+    file.write_text(json.dumps([{"messages": chat}, {"messages": []}]))
+    assert open_data(file, "messages.content.text") == ("Why?",)
 
 
 def test_a_record_with_one_text_needs_no_name(tmp_path):

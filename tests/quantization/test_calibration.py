@@ -2,13 +2,16 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.support import Function, mlp
+from trt_quant import TrtQuantWarning
 from trt_quant.common.progress import Progress
 from trt_quant.data.batches import Batch
 from trt_quant.quantization.calibration import Calibration
@@ -110,6 +113,17 @@ def test_padding_counts_for_nothing(architecture):
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
+def test_a_targets_padding_takes_no_token_from_a_source_of_the_same_length():
+    config = transformers.T5Config(vocab_size=320, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    model, lengths = transformers.T5Model(config), torch.tensor([[5], [2]])
+    masks = [(torch.arange(7) < length).long().expand(3, 7) for length in lengths]
+    batch = Batch((IDS, masks[0], IDS, masks[1]), {})
+    blocks = Calibration(model, find_weights(model), [batch], PeakActivation()).blocks(Progress())
+    found = {g.weights[0].path: g.statistics for block in blocks for g in block if g.statistics}
+    for path in ("encoder.block.0.layer.0.SelfAttention.q", "decoder.block.0.layer.1.EncDecAttention.k"):
+        assert found[path].rows + len(found[path].sample) == 3 * 5
+
+
 def test_a_wide_layer_keeps_the_blocks_on_its_gram_matrixs_diagonal():
     layer, x = nn.Linear(8191, 2), torch.randn(7, 8191)
     ((group,),) = blocks_of(layer, [x])
@@ -126,7 +140,8 @@ def test_a_model_that_fails_on_the_other_device_runs_where_it_was(is_buffer, dev
     model = Function(lambda self, x: self.layer(x + self.offsets), layer=nn.Linear(8, 8))
     (model.register_buffer if is_buffer else vars(model).__setitem__)("offsets", torch.ones(8))
     batches = [Batch((torch.ones(2, 8),), {})]
-    calibration = Calibration(model, find_weights(model), batches, PeakActivation(), torch.device("meta"))
+    with nullcontext() if is_buffer else pytest.warns(TrtQuantWarning, match="calibrated where it is"):
+        calibration = Calibration(model, find_weights(model), batches, PeakActivation(), torch.device("meta"))
     trial = calibration.place(copy.deepcopy(model))
     assert {one.layer.weight.device.type for one in (calibration.model, trial)} == {device}
     assert (calibration.device.type, model.layer.weight.device.type) == ("meta", "cpu")

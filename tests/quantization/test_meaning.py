@@ -16,7 +16,7 @@ from torch import nn
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.structures import STRUCTURES, WIDTH, Structure
 from tests.helpers.support import Function, decibels
-from trt_quant import TrtQuantWarning, autoquant, evaluate, quantize
+from trt_quant import TrtQuantError, TrtQuantWarning, autoquant, evaluate, quantize
 
 
 def observed(model, *inputs):
@@ -77,6 +77,9 @@ class Autoencoder(nn.Module):
     def twice(self, x):
         return {"result": self(self(x) @ self.mixing / 6)}
 
+    def into(self, x, out):
+        out.copy_(self(x))
+
     def from_ones(self, rows):
         return self.decoder(torch.ones(rows, 32))
 
@@ -88,7 +91,8 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
         lambda one: one.decode(x),
         lambda one: one.twice(x)["result"],
         lambda one: one.from_ones(2),
-        lambda one: one.encoder(x),
+        lambda one: one.into(x, out := torch.zeros_like(x)) or out,
+        lambda one: one.encoder(x) @ one.decoder.weight.T,
         lambda one: one.encoder[1](x),
     ]
     for again in (small, copy.deepcopy(small), pickle.loads(pickle.dumps(small))):
@@ -102,6 +106,8 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
     assert [*log[:2], small.encoder(x.half()).dtype] == [torch.float16] * 3
     assert inspect.signature(small.decode) == inspect.signature(model.decode)
     assert decibels(small(x), torch.compile(small, backend="eager", fullgraph=True)(x)) > 60
+    with pytest.raises(TrtQuantError, match=r"Autoencoder\.decode: its result is not finite in FP16"):
+        small.decode(x * 1e4)
     assert small.float().decode(x).dtype == torch.float32
 
 
@@ -144,6 +150,7 @@ def test_a_model_with_no_float_parameter_knows_its_type_and_device():
     assert small.bfloat16().dtype == small.lm_head.weight.dtype == torch.bfloat16
     assert all(tensor.numel() for tensor in small.state_dict().values())
     small.load_state_dict(small.state_dict())
+    assert all(one.numel() for one in quantize(causal(num_hidden_layers=1), "int8").parameters())
 
 
 def mixture(**parts):
@@ -165,6 +172,8 @@ def experts(count=16):
             lambda: mixture(pick=nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 16)), nets=experts()),
             {"pick.0", "pick.1"},
         ),
+        (lambda: mixture(routers=experts(2), layers=nn.ModuleList([experts(2)])), {"routers.0", "routers.1"}),
+        (lambda: nn.ModuleDict({"pick": nn.Linear(64, 16), "nets": experts()}), {"pick"}),
         (lambda: mixture(gate=nn.Linear(64, 128), up=nn.Linear(64, 128)), set()),
         (lambda: mixture(router=Function(None, experts=experts(2))), set()),
     ],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import filecmp
+import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Any
 from trt_quant.checkpoints.folder import CONFIG, MODULES, SENTENCE_SETTINGS
 from trt_quant.checkpoints.preprocessors import VOCABULARIES, find_tokenizer, source_folder
 from trt_quant.checkpoints.skeleton import has_task_head
+from trt_quant.common.quiet import warn
+from trt_quant.common.text import abridged
 from trt_quant.errors import TrtQuantError
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -36,9 +40,33 @@ def files_to_copy(model: Any, folder: Path) -> dict[Path, Path]:
     vocabularies = getattr(find_tokenizer(model), "vocab_files_names", {}).values()
     for patterns, mark in (((*_TOKENIZER, *vocabularies), _TOKENIZER_CONFIG), (_PROCESSOR, _PROCESSOR[0])):
         # With no checkpoint there, it is the user who has just saved one, perhaps with changes.
-        if (folder / CONFIG).exists() or not any(folder.glob(mark)):
+        if (
+            ((folder / CONFIG).exists()
+            and not _was_edited(folder, source, patterns, model))
+            or not any(folder.glob(mark))
+        ):
             files += _matching(source, patterns)
     return {file.relative_to(source): file for file in files}
+
+
+def _was_edited(folder: Path, source: Path, patterns: Iterable[str], model: Any) -> bool:
+    """Whether the folder has a quantized checkpoint of this architecture, with other such files. It warns."""
+    try:
+        old = json.loads((folder / CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return False
+    own = model.config.to_dict()
+    if "quantization_config" not in old or any(
+        old.get(key) != own.get(key) for key in ("model_type", "vocab_size")
+    ):
+        return False
+    files = {path: source / path.relative_to(folder) for path in _matching(folder, patterns)}
+    edited = [
+        path.name for path, its in files.items() if not its.exists() or not filecmp.cmp(path, its, False)
+    ]
+    if edited:
+        warn(f"{folder} keeps its own {abridged(edited)}. Remove them first to get those of {source}.")
+    return bool(edited)
 
 
 def write_companions(model: Any, files: dict[Path, Path], folder: Path) -> None:
@@ -73,4 +101,6 @@ def _sentence_files(model: Any, source: Path | None, folder: Path) -> list[Path]
     if has_task_head(type(model).__name__) and SentenceModules(folder):
         cause = f"this would make readers leave out the head of {type(model).__name__}"
         raise TrtQuantError(cause, where=str(folder / MODULES), remedy="Give another folder.")
+    if (folder / MODULES).exists():
+        warn(f"{folder / MODULES} stays, so readers will add its pooling to this model.")
     return []

@@ -21,6 +21,7 @@ from trt_quant.detection.experts.routed import is_experts, route_always
 from trt_quant.detection.torchao.tensors import LayerQuantization
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight, attach_input_quantizer, attach_weight
+from trt_quant.formats.attach import add_placeholders
 
 _REARRANGED = "Leave such layers in float when quantizing."
 
@@ -95,6 +96,7 @@ class Filler:
             set_tensor(self._model, name, tensor)
         for name, quantization in self.quantized.items():
             self._attach(name, quantization)
+        add_placeholders(self._model)
         for name, inputs in self._expert_inputs.items():
             path, _, parameter = name.rpartition(".")
             self._model.get_submodule(path).add_module(parameter + INPUTS_SUFFIX, inputs)

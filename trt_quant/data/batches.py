@@ -87,8 +87,8 @@ def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...
     if isinstance(parameter.default, bool) or str(parameter.annotation) in _SWITCHES:
         return True
     if name in ("token_type_ids", "position_ids"):
-        return value.dim() < inputs[0].dim()
-    if "mask" not in name or _can_be_mask(value, inputs):
+        return value.dim() < inputs[0].dim() or _are_token_labels(value, name, inputs[0])
+    if not name.endswith(("mask", "masks")) or _can_be_mask(value, inputs):
         return False
     # Class numbers are so usual that they need no word.
     if value.dim() > 1 or value.is_floating_point():
@@ -96,14 +96,22 @@ def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...
     return True
 
 
+def _are_token_labels(value: Tensor, name: str, ids: Tensor) -> bool:
+    """Such labels repeat the ids or are negative where ignored. Positions mostly count up, or stay."""
+    steps = value.diff()
+    jumps = name == "position_ids" and ((steps < 0) | (steps > 1)).sum() > steps.numel() / 2
+    return bool(
+        jumps or (value < -1).any() or (value.shape == ids.shape and value.equal(ids) and value.any())
+    )
+
+
 def _can_be_mask(value: Tensor, inputs: list[Tensor]) -> bool:
     """A mask holds no class numbers, and spans positions, not just the rows or the classes."""
     if not value.is_floating_point() and not ((value == 0) | (value == 1)).all():
         return False
     if value.dim() == 1:
-        # One sequence, with no axis for rows.
-        is_sequence = inputs[0].dim() == 2 and inputs[0].is_floating_point() and value.dtype == torch.bool
-        return is_sequence or inputs[0].dim() == 1
+        # One sequence with no axis for rows, or a switch for each row.
+        return inputs[0].dim() == 1 or (inputs[0].is_floating_point() and value.dtype == torch.bool)
     if value.dim() > 2 or value.dtype == torch.bool or value.isinf().any():
         return True
     return any(value.shape[1] in one.shape[1:] for one in inputs if one.dim() < 4)

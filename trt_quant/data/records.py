@@ -24,7 +24,7 @@ def texts_of(record: Any, field: str | None) -> list[str]:
     """Return the record's text, or else every text at `field`, a path such as "data.paragraphs.context"."""
     if field is None:
         return [_text_of(record)]
-    found = [value for path, value in _fields(record) if _plain(path) == _plain(field)]
+    found = [value for path, value in _fields(record, wanted=_plain(field)) if _plain(path) == _plain(field)]
     if not found:
         raise _name_one(f"there is no text in a field {field!r}", record)
     return [_text_of(value or "") for value in found]
@@ -45,7 +45,7 @@ def _text_of(record: Any) -> str:
         # JSON can hold lone surrogates, which no tokenizer takes.
         return record.encode(errors="replace").decode()
     if is_chat(record):
-        return "\n".join(_text_of(message["content"] or "") for message in record)
+        return "\n".join(_content_of(message["content"]) for message in record)
     if not isinstance(record, Mapping):
         raise TrtQuantError(f"{json.dumps(record, default=repr):.40} is no text")
     fields = {_plain(name): value for name, value in record.items()}
@@ -57,7 +57,11 @@ def _text_of(record: Any) -> str:
             except TrtQuantError:
                 raise _name_one(f"the field {name!r} holds no single text", record) from None
         return _text_of("" if fields[name] is None else fields[name])
-    holders = tuple(name for name, one in fields.items() if holds_text(one) and not _is_metadata(name, one))
+    holders = tuple(
+        name
+        for name, one in fields.items()
+        if holds_text(one) and not _is_metadata(name, one, "target" in fields)
+    )
     texts = {name for name in holders if isinstance(fields[name], str) or is_chat(fields[name])}
     names = next((names for names in _EXCHANGES if texts >= set(names)), holders)
     if not (names in _EXCHANGES or len(names) == 1) or not texts >= set(names):
@@ -66,23 +70,39 @@ def _text_of(record: Any) -> str:
     return "\n".join(_text_of(fields[name]) for name in names if fields[name])
 
 
-def _is_metadata(name: str, value: Any) -> bool:
+def _content_of(content: Any) -> str:
+    """Return a message's text. A list of parts may also hold images."""
+    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+        return "\n".join(_text_of(part["text"]) for part in content if part.get("text"))
+    return _text_of(content or "")
+
+
+def _is_metadata(name: str, value: Any, is_pair: bool) -> bool:
     # A source may be a site's name, or the text to translate.
     return isinstance(value, str) and (
-        name in _NO_TEXTS or (name == "source" and value.isascii() and " " not in value)
+        name in _NO_TEXTS or (name == "source" and not is_pair and value.isascii() and " " not in value)
     )
 
 
-def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each string, chat and null at any depth. The items of a list share its path."""
-    if value is None or isinstance(value, str) or is_chat(value):
+def _fields(value: Any, path: str = "", wanted: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each string, chat and null at any depth. The items of a list share its path.
+
+    A chat is taken apart if the `wanted` path leads into it, and an empty list on the way there is a null.
+    """
+    leads_on = bool(wanted) and f"{wanted}.".startswith(f"{_plain(path)}.")
+    if (
+        value is None
+        or isinstance(value, str)
+        or (is_chat(value) and (not leads_on or wanted == _plain(path)))
+    ):
         yield path, value
     elif isinstance(value, Mapping):
         for name, one in value.items():
-            yield from _fields(one, f"{path}.{name}" if path else str(name))
+            yield from _fields(one, f"{path}.{name}" if path else str(name), wanted)
     elif isinstance(value, list | tuple):
+        yield from [(wanted, None)] if leads_on and not value else ()
         for one in value:
-            yield from _fields(one, path)
+            yield from _fields(one, path, wanted)
 
 
 def _plain(name: Any) -> str:

@@ -17,6 +17,7 @@ from trt_quant.common.text import first_line
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
+from trt_quant.formats import PackedWeight
 from trt_quant.formats.read_only import ReadOnlyWeight
 from trt_quant.signature.structure import flatten_with_paths
 
@@ -55,7 +56,13 @@ class FloatProducts(TorchFunctionMode):
 
 def float_type_of(model: nn.Module) -> torch.dtype | None:
     """Return the type that the model computes in: that of its first weight, packed or not."""
-    return next((one.dtype for one in model.parameters() if one.is_floating_point()), None)
+    for module in model.modules():
+        if isinstance(module, PackedWeight):
+            return module.dtype
+        for parameter in module._parameters.values():
+            if parameter is not None and parameter.is_floating_point():
+                return parameter.dtype
+    return None
 
 
 @contextlib.contextmanager

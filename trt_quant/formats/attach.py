@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -25,6 +27,18 @@ def attach_weight(module: nn.Module, weight: PackedWeight, name: str = "weight")
     module.add_module(name + PACKED_SUFFIX, weight)
     if not isinstance(getattr(type(module), name, None), _Dequantizing):
         module.__class__ = _with_packed(type(module), name)  # type: ignore[arg-type]
+
+
+def add_placeholders(model: nn.Module) -> None:
+    """Give an empty parameter to each part that has none left, but reads its type or device from its first."""
+    for module in reversed(list(model.modules())):
+        names = getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
+        asks = module is model or hasattr(type(module), "dtype") or "parameters" in names
+        if asks and not any(one.is_floating_point() for one in module.parameters()):
+            for weight in itertools.islice(
+                (one for one in module.modules() if isinstance(one, PackedWeight)), 1
+            ):
+                weight.add_placeholder()
 
 
 def attach_input_quantizer(

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.errors import TrtQuantError
 
+_PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "einsum")
 _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 
@@ -42,15 +43,20 @@ class ReadOnlyWeight(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        targets = [one for one in pytree.tree_leaves(_written_by(func, args, kwargs)) if isinstance(one, cls)]
+        targets = [one for one in pytree.tree_leaves(_written_by(func, args, kwargs)) if _is_guarded(one)]
+        if _name_of(func) in _PRODUCTS and any(
+            torch.is_tensor(one) and one.dtype == torch.float32 for one in args
+        ):
+            # A model that was cast to 16 bits still returns FP32, which its user may multiply by a weight.
+            args = [one.float() if isinstance(one, cls) else one for one in args]
         with torch._C.DisableTorchFunctionSubclass():
             before = [target.clone() for target in targets]
-            result, first = func(*args, **kwargs), args[0] if args else None
+            result, first = func(*args, **kwargs), next(iter(args), NotImplemented)
             for target, values in zip(targets, before, strict=True):
                 if (target.dtype, target.device) != (values.dtype, values.device) or not target.equal(values):
                     target.data = values
                     raise write_error(target.owner)
-            if not isinstance(first, cls):
+            if not _is_guarded(first):
                 return result
             if func in (Tensor.numpy, Tensor.__array__):
                 result.flags.writeable = result.flags.owndata
@@ -75,6 +81,15 @@ class ReadOnlyWeight(Tensor):
         return repr(self.clone())
 
 
+def _is_guarded(value: Any) -> bool:
+    # A parameter that was made from one keeps its class, and has the values for good.
+    return isinstance(value, ReadOnlyWeight) and not isinstance(value, torch.nn.Parameter)
+
+
+def _name_of(func: Any) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
 def _has_tensors(result: Any) -> bool:
     # pytree would turn a shape into a tuple.
     return isinstance(result[0] if isinstance(result, tuple | list) and result else result, Tensor)
@@ -82,7 +97,7 @@ def _has_tensors(result: Any) -> bool:
 
 def _written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return the argument that the call changes in place, if any."""
-    name = getattr(func, "__name__", "").partition(".")[0]
+    name = _name_of(func)
     is_in_place = name.endswith("_") and not name.endswith("__")
     sets_data = name == "__set__" and func.__self__.__name__ == "data"
     if is_in_place or sets_data or name in _WRITING_OPERATORS or kwargs.get("inplace"):

@@ -29,8 +29,7 @@ class PackedWeight(ExactBuffers):
         global_scale: An FP32 scalar, for NVFP4.
         offset: FP32, in the shape of `scale`, for asymmetric formats.
         source_checksums: If `quantize` made it, checksums of the float weight, by which `verify` knows that.
-        placeholder: An empty parameter in `dtype`. Models find their type and device from their first
-            parameter, and all their others may be packed. It is not in the ``state_dict``.
+        placeholder: An empty parameter in `dtype`, if `add_placeholders` gave it one. It is never saved.
     """
 
     payload: Tensor
@@ -51,7 +50,7 @@ class PackedWeight(ExactBuffers):
     ) -> None:
         super().__init__()
         self.shape = tuple(shape)
-        self.placeholder = _placeholder(dtype, payload.device)
+        self.dtype = dtype
         if offset is not None and not offset.any():
             offset = None
         self.format = format.replace(asymmetric=offset is not None, code_range=None, runtime=False)
@@ -113,13 +112,9 @@ class PackedWeight(ExactBuffers):
         codes = arithmetic.to_codes(weight, arithmetic.spread(step, format, weight.shape), None, format)
         return cls.from_codes(codes, scale, format, weight.dtype, global_scale=global_scale)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.placeholder.dtype
-
-    @dtype.setter
-    def dtype(self, dtype: torch.dtype) -> None:
-        self.placeholder = _placeholder(dtype, self.payload.device)
+    def add_placeholder(self) -> None:
+        empty = torch.empty(0, dtype=self.dtype, device=self.payload.device)
+        self.placeholder = nn.Parameter(empty, requires_grad=False)
 
     def codes(self) -> Tensor:
         return self.format.element.unpack(self.payload, self.shape)
@@ -148,28 +143,20 @@ class PackedWeight(ExactBuffers):
         return f"{list(self.shape)}, {self.format.describe()}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
-        super()._apply(fn).dtype = dtype
+        self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
+        super()._apply(fn)
+        if self._parameters:
+            self.add_placeholder()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         refuse_foreign_saving(prefix.rstrip("."))
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        del destination[f"{prefix}placeholder"]
+        destination.pop(f"{prefix}placeholder", None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        completed = {**state_dict, f"{prefix}placeholder": self.placeholder}
-        super()._load_from_state_dict(completed, prefix, *args, **kwargs)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # Pickles of earlier releases have no placeholder.
-        if "dtype" in state:
-            self.dtype = vars(self).pop("dtype")
-
-
-def _placeholder(dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-    return nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
+        own = {prefix + name: parameter for name, parameter in self._parameters.items()}
+        super()._load_from_state_dict({**state_dict, **own}, prefix, *args, **kwargs)
 
 
 def _as_float(tensor: Tensor | None, shape: Sequence[int]) -> Tensor | None:

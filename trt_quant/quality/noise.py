@@ -62,12 +62,12 @@ class Baseline:
     Padding is left out of every output.
     """
 
-    def __init__(self, model: nn.Module, batches: Sequence[Batch]) -> None:
+    def __init__(self, model: nn.Module, batches: Sequence[Batch], padding: Padding | None = None) -> None:
         self.batches = batches
         self.signal: dict[str, float] = {}
         self._expected = []
         self._real: list[dict[str, Tensor]] = []
-        padding = Padding(model)
+        padding = padding or Padding(model)
         for index, batch in enumerate(batches):
             outputs = self._outputs(model, index)
             self._real.append(real := padding.real_parts(batch, outputs))

@@ -19,7 +19,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_quant.data.running import float_type_of
+from trt_quant.errors import TrtQuantError
 from trt_quant.formats.exact_buffers import ExactBuffers
+from trt_quant.quantization.blocks import version_of
 
 # They fail on FP32, which a branch that calibration never took may make for them.
 _STRICT_LAYERS = (
@@ -77,8 +79,21 @@ class _Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_outermost_part():
             return self.__wrapped__(*args, **kwargs)
-        args, kwargs = _narrowed(self.__self__, (args, kwargs))
-        return _widened(self.__self__, self.__wrapped__(*args, **kwargs))
+        module, given = self.__self__, [*args, *kwargs.values()]
+        # The method may add to a list or a dict, which a converted copy would hide.
+        passed = [one if type(one) in (list, dict) else _narrowed(module, one) for one in given]
+        copies = [
+            (a, b, version_of(b))
+            for a, b in zip(given, passed, strict=True)
+            if torch.is_tensor(b) and a is not b
+        ]
+        result = self.__wrapped__(*passed[: len(args)], **dict(zip(kwargs, passed[len(args) :], strict=True)))
+        for original, copy, version in copies:
+            if version_of(copy) != version or (
+                copy.is_inference() and not copy.equal(original.to(copy.dtype))
+            ):
+                original.copy_(copy)
+        return _widened(module, _checked(module, given, result, f"{type(module).__name__}.{self.__name__}"))
 
 
 def cast_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -99,7 +114,33 @@ def _cast_part_inputs(part: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _cast_part_outputs(part: nn.Module, args: Any, output: Any) -> Any:
-    return _widened(part, output) if _is_outermost_part() and not _CALLER_USES_16_BITS.get() else None
+    if not _is_outermost_part() or _CALLER_USES_16_BITS.get():
+        return None
+    return _widened(part, _checked(part, args, output, type(part).__name__))
+
+
+def _checked(module: nn.Module, inputs: Any, output: Any, where: str) -> Any:
+    """Refuse a result that overflowed. The type was judged on the model's own calls, and this is another."""
+
+    def is_sound(values: Any) -> bool:
+        # Masked scores are minus infinity.
+        tensors = (
+            one for one in pytree.tree_leaves(values) if torch.is_tensor(one) and one.is_floating_point()
+        )
+        return all(one.is_meta or bool((one < torch.inf).all()) for one in tensors)
+
+    if (
+        torch.compiler.is_compiling()
+        or float_type_of(module) != torch.float16
+        or is_sound(output)
+        or not is_sound(inputs)
+    ):
+        return output
+    raise TrtQuantError(
+        "its result is not finite in FP16, which was chosen on data that took another path",
+        where=where,
+        remedy="Call .bfloat16() or .float() on the quantized model.",
+    )
 
 
 def _is_outermost_part() -> bool:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.progress import Progress, track
+from trt_quant.common.quiet import warn
 from trt_quant.data.batches import Batch
 from trt_quant.data.example_inputs import longest_sequence
 from trt_quant.data.padding import tokens_of
 from trt_quant.data.running import blaming, run
-from trt_quant.detection.borrowing import borrowed
+from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.noise import Baseline
 from trt_quant.quantization.blocks import BlockCalls, ReplayError, find_blocks
@@ -58,14 +59,16 @@ class Calibration:
     ) -> None:
         self._weights, self._batches, self._peak = weights, batches, peak
         self._tracer, self._calls = UsageTracer(), BlockCalls()
-        self._masks = [[one.mask for one in tokens_of(model, batch).values()] for batch in batches]
+        self._masks = [{side: one.mask for side, one in tokens_of(model, batch).items()} for batch in batches]
+        self._sides = _sides_of(unwrap(model))
         self.device = self._running_on = device or compute_device(model)
         self.model = self.place(copy_model(model, list(weights))[0])
         if device_of(self.model) != device_of(model):
             try:
                 self._run(0)
-            except TrtQuantError:
+            except TrtQuantError as error:
                 # A plain attribute stays behind in a move, as does a tensor that is made with no device.
+                warn(f"on {self.device}, {error.cause}, so the model is calibrated where it is.")
                 self.model, self._running_on = copy_model(model, list(weights))[0], device_of(model) or CPU
 
     def place(self, copy: nn.Module) -> nn.Module:
@@ -143,11 +146,15 @@ class Calibration:
         return found
 
     def _without_padding(self, weight: Weight, values: Tensor) -> Tensor:
-        """Return a layer's input, without the rows that any mask which fits its shape calls padding."""
+        """Return a layer's input without the rows that are padding by each mask that could be theirs."""
         rows = values if weight.kind == "matrix" else values.movedim(1, -1)
-        masks = [mask for mask in self._masks[self._calls.batch] if not mask.all()]
-        fitting = [real for mask in masks if (real := _for_rows(mask, rows.shape[:-1])) is not None]
-        return rows[torch.stack(fitting).all(0).to(rows.device)] if fitting else values
+        masks = self._masks[self._calls.batch]
+        sides = next((sides for start, sides in self._sides.items() if weight.path.startswith(start)), masks)
+        laid_out = (_for_rows(masks[side], rows.shape[:-1]) for side in sides if side in masks)
+        fitting = [mask for mask in laid_out if mask is not None]
+        if not fitting or (real := torch.stack(fitting).any(0)).all():
+            return values
+        return rows[real.to(rows.device)]
 
     def _groups(self, weights: list[Weight], found: dict[Weight, Statistics]) -> list[LayerGroup]:
         usage = self._tracer.usage
@@ -169,6 +176,19 @@ class Calibration:
 def _block_of(weight: Weight, blocks: Sequence[str]) -> str | None:
     inside = (block for block in blocks if all(path.startswith(f"{block}.") for path, _ in weight.holders))
     return next(inside, None)
+
+
+def _sides_of(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    """Return the masks that can apply within some parts. In a decoder both can, by cross-attention."""
+    own = getattr(model, "main_input_name", None)
+    sides: dict[str, tuple[str, ...]] = {}
+    for path, module in model.named_modules():
+        if path and getattr(type(module), "main_input_name", own) not in (own, "input_ids") and own:
+            # A vision tower's patches may be as many as the tokens.
+            sides[f"{path}."] = ()
+        elif path.rpartition(".")[2] == "encoder":
+            sides[f"{path}."] = ("input",)
+    return sides
 
 
 def _for_rows(mask: Tensor, shape: torch.Size) -> Tensor | None:

@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_quant.checkpoints.names import library_of
+from trt_quant.common.quiet import warn
 from trt_quant.data.batches import Batch
 from trt_quant.data.running import float_outputs, run
 from trt_quant.errors import TrtQuantError
@@ -46,7 +47,7 @@ _NORMS = {
 
 
 class FoldTargets:
-    """Traces the smallest batch for each set of arguments, since those may take different branches."""
+    """Traces the largest batch for each set of arguments, since those may take different branches."""
 
     def __init__(self, model: nn.Module, weights: Sequence[Weight], batches: Sequence[Batch]) -> None:
         self._saving = tuple(
@@ -54,7 +55,7 @@ class FoldTargets:
         )
         self._model, self._trace = model, _Trace(model, weights)
         self._blocks = find_blocks(model)
-        by_size = sorted(batches, key=lambda batch: -sum(one.numel() for one in _tensors(batch)))
+        by_size = sorted(batches, key=lambda batch: sum(one.numel() for one in _tensors(batch)))
         for batch in {(len(batch.args), *sorted(batch.kwargs)): batch for batch in by_size}.values():
             self._trace.run(batch)
 
@@ -143,8 +144,8 @@ class _Trace(TorchDispatchMode):
             try:
                 with self:
                     output = run(self._model, batch)
-            except TrtQuantError:
-                # Some operators can't be traced. Then nothing is known to fold.
+            except TrtQuantError as error:
+                warn(f"AWQ and SmoothQuant are mostly left out, since under their trace {error.cause}.")
                 self.escaped.update(path for path, _ in self._model.named_modules())
                 return
         self.escaped.update(path for one in float_outputs(output).values() for path in self._labels_of(one))
@@ -173,7 +174,9 @@ class _Trace(TorchDispatchMode):
         if name.endswith("_like") or name.startswith("new_"):
             return result
         carried: Labels = {}
-        if name in _MATMULS and (weight := self._own_weight(args[_MATMULS[name] + 1])):
+        # A layer's own einsum is a bmm too, and the compiler moves scales only around plain matmuls.
+        is_plain = name != "bmm" or type(self._running[-1]).forward is nn.Linear.forward
+        if name in _MATMULS and is_plain and (weight := self._own_weight(args[_MATMULS[name] + 1])):
             values, _ = operands.pop(_MATMULS[name]), operands.pop(_MATMULS[name])
             self._note_input(weight, values)
             own = {weight.path: _channels(result.shape[-1])}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged, first_line
 from trt_quant.data.batches import Batch
+from trt_quant.data.padding import Padding
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import InputQuantizer, PackedWeight
 from trt_quant.quality.noise import Baseline, decibels
@@ -35,7 +36,7 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     keeps_computed = hasattr(model, "save_pretrained")
     for module in model.modules():
         if isinstance(module, PackedWeight):
-            module.dtype = dtype
+            module.to(dtype)
         elif not isinstance(module, InputQuantizer):
             kept = module._non_persistent_buffers_set if keeps_computed else set()
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -77,8 +78,9 @@ def find_noisy_batch(
     model: nn.Module, trial: nn.Module, batches: Sequence[Batch], limit: float
 ) -> str | None:
     """Describe the first batch on which the trial's noise is above the limit, if there is one."""
+    padding = Padding(model)
     for index, batch in enumerate(batches):
-        if not (noise := Baseline(model, [batch]).noise(trial)) <= limit:
+        if not (noise := Baseline(model, [batch], padding).noise(trial)) <= limit:
             return f"the output for batch {index} is {describe_noise(noise)}"
     return None
 

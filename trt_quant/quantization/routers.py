@@ -15,11 +15,13 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)
 def find_routers(model: nn.Module) -> set[nn.Module]:
     """Return the routers and their parts: by their names, or by their one output for each expert beside."""
     found: set[nn.Module] = set()
-    for module in (module for module in model.modules() if not isinstance(module, _LISTS)):
+    for module in (module for module in model.modules() if not isinstance(module, nn.ModuleList)):
         names_experts = any("expert" in name.lower() for name in (*module._modules, *module._parameters))
         for name, child in module.named_children():
             is_named = _ROUTER.search(name) or (names_experts and _GATE.fullmatch(name))
-            if (is_named and not _holds_experts(child)) or _scores_experts(child, module):
+            # A list of routers, one for each layer, looks like a list of experts.
+            parts = child.children() if isinstance(child, _LISTS) else [child]
+            if (is_named and not any(map(_holds_experts, parts))) or _scores_experts(child, module):
                 found.update(child.modules())
     return found
 
@@ -37,10 +39,9 @@ def _scores_experts(module: nn.Module, parent: nn.Module) -> bool:
 
 def _expert_counts(module: nn.Module, depth: int) -> set[int]:
     """Return the lengths of the lists of like modules, and of the stacks of matrices, down to a depth."""
-    if isinstance(module, _LISTS):
-        is_alike = len(module) > 1 and len(set(map(type, module.children()))) == 1
-        return {len(module)} if is_alike and _size(module) else set()
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, _LISTS) and len(set(map(type, module.children()))) == 1:
+        return {len(module)} if len(module) > 1 and _size(module) else set()
+    if isinstance(module, nn.ModuleList | nn.modules.conv._ConvNd):
         return set()
     own = (one for one in module.parameters(recurse=False) if not nn.parameter.is_lazy(one))
     counts = {len(one) for one in own if one.dim() == 3 and min(one.shape) > 1}

@@ -24,5 +24,5 @@ def floored(magnitudes: Tensor) -> Tensor:
 
 
 def normalized(scales: Tensor) -> Tensor:
-    """Normalize smoothing scales to median 1, and round them to values that every float type holds."""
-    return (scales / scales.median()).clamp(1 / LARGEST_SCALE, LARGEST_SCALE).bfloat16().float()
+    """Normalize smoothing scales to median 1; clamp to avoid FP16 overflow."""
+    return (scales / scales.median()).clamp(1 / LARGEST_SCALE, LARGEST_SCALE)

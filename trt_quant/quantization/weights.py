@@ -16,6 +16,7 @@ from trt_quant.detection.borrowing import rescales_its_weights, unwrap
 from trt_quant.detection.experts.routed import is_experts, projections_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import PackedWeight, attach_weight
+from trt_quant.formats.attach import add_placeholders
 from trt_quant.ir.graph import clean_path
 from trt_quant.quantization.blocks import find_blocks
 from trt_quant.quantization.routers import find_routers
@@ -196,4 +197,5 @@ def with_packed_weights(model: nn.Module, packed: Mapping[Weight, PackedWeight])
     for weight, replacement in packed.items():
         for path, name in weight.holders:
             attach_weight(duplicate.get_submodule(path), replacement.eval(), name)
+    add_placeholders(duplicate)
     return duplicate
