@@ -63,15 +63,16 @@ def test_transformers_reads_the_same_model_and_we_read_the_very_same(tmp_path, r
     assert decibels(wanted, theirs) > decibels(model(IDS).logits, wanted) + margin
 
 
-def test_a_part_folds_too_and_a_later_change_to_the_weights_is_kept(tmp_path):
+def test_a_part_folds_too_and_what_is_written_over_it_is_read_as_it_is(tmp_path):
     model, small = smoothed("int4")
     small.model.save_pretrained(tmp_path)
     assert method_of(tmp_path) == "compressed-tensors"
     with edited_tensors(tmp_path) as tensors:
-        tensors[NORM.removeprefix("model.")] *= 1.01
-    torch.testing.assert_close(
-        from_pretrained(tmp_path).layers[0].input_layernorm.weight, model.get_parameter(NORM) * 1.01
-    )
+        edited = tensors[NORM.removeprefix("model.")].mul_(1.01)
+    with pytest.warns(TrtQuantWarning, match="trt_quant.state is for other weights"):
+        assert torch.equal(from_pretrained(tmp_path).layers[0].input_layernorm.weight, edited)
+    model.model.save_pretrained(tmp_path)
+    assert torch.equal(from_pretrained(tmp_path)(IDS)[0], model.model(IDS)[0])
 
 
 def test_nothing_is_folded_past_a_float_layer_that_was_put_back(tmp_path):

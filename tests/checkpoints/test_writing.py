@@ -306,3 +306,19 @@ def test_a_cast_model_reads_back_though_its_class_makes_fp32_parameters(tmp_path
     small.save_pretrained(tmp_path)
     assert small.dtype == torch.float16
     assert torch.equal(from_pretrained(tmp_path)(IDS)[0].float(), small(IDS)[0])
+
+
+def test_the_source_is_safe_after_a_change_of_directory_and_for_diffusers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny().save_pretrained("llama")
+    (unet := pipeline("sd3").transformer).save_pretrained("pipeline/transformer")
+    models = {
+        "llama": transformers.AutoModel.from_pretrained("llama"),
+        "pipeline/transformer": type(unet).from_pretrained(tmp_path / "pipeline", subfolder="transformer"),
+    }
+    copies = [(name, quantize(model, "int8")) for name, model in models.items()]
+    copies.append(("pipeline/transformer", quantize(from_pretrained("pipeline/transformer"), "int8")))
+    monkeypatch.chdir("llama")
+    for name, small in copies:
+        with pytest.raises(TrtQuantError, match="would replace the checkpoint that the model came from"):
+            small.save_pretrained(tmp_path / name)

@@ -47,6 +47,7 @@ def test_copies_and_results_are_plain(layer):
         assert torch.equal(own.add_(1), torch.empty(16, 16).copy_(weight) + 1)
     assert (weight.shape.numel(), weight.max(0).values.shape, repr(weight)[:7]) == (256, (16,), "tensor(")
     assert torch.equal(weight.where(weight > 0, 0), weight.relu())
+    assert f"{weight[0, 0]:.3f}" == f"{weight[0, 0].item():.3f}"
     assert not nn.Parameter(layer.weight).data.zero_().any()
     with pytest.raises(ValueError, match="read-only"):
         weight.numpy()[0] = 0

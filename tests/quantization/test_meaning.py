@@ -15,7 +15,7 @@ from torch import nn
 
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.structures import STRUCTURES, WIDTH, Structure
-from tests.helpers.support import Function, decibels
+from tests.helpers.support import Function, decibels, mlp
 from trt_quant import TrtQuantError, TrtQuantWarning, autoquant, evaluate, quantize
 
 
@@ -77,6 +77,9 @@ class Autoencoder(nn.Module):
     def twice(self, x):
         return {"result": self(self(x) @ self.mixing / 6)}
 
+    def of_prices(self, prices):
+        return self(prices / 1e6) * 1e6
+
     def into(self, x, out):
         out.copy_(self(x))
 
@@ -91,6 +94,7 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
         lambda one: one.decode(x),
         lambda one: one.twice(x)["result"],
         lambda one: one.from_ones(2),
+        lambda one: one.of_prices(x * 1e6),
         lambda one: one.into(x, out := torch.zeros_like(x)) or out,
         lambda one: one.encoder(x) @ one.decoder.weight.T,
         lambda one: one.encoder[1](x),
@@ -103,7 +107,7 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
     small.decode(x, log)
     small.encoder[1].register_forward_hook(lambda _, args, output: log.append(output.dtype))
     small(x)
-    assert [*log[:2], small.encoder(x.half()).dtype] == [torch.float16] * 3
+    assert [*log[:2], small.encoder(x.half()).dtype] == [torch.float32, torch.float16, torch.float16]
     assert inspect.signature(small.decode) == inspect.signature(model.decode)
     assert decibels(small(x), torch.compile(small, backend="eager", fullgraph=True)(x)) > 60
     with pytest.raises(TrtQuantError, match=r"Autoencoder\.decode: its result is not finite in FP16"):
@@ -174,6 +178,16 @@ def experts(count=16):
         ),
         (lambda: mixture(routers=experts(2), layers=nn.ModuleList([experts(2)])), {"routers.0", "routers.1"}),
         (lambda: nn.ModuleDict({"pick": nn.Linear(64, 16), "nets": experts()}), {"pick"}),
+        (lambda: mixture(gates=nn.ModuleList([nn.Linear(64, 16)]), experts=experts()), {"gates.0"}),
+        (
+            lambda: mixture(switch=nn.Linear(64, 2), expert_0=mlp(64, 64), expert_1=mlp(64, 64)),
+            {"layer.switch"},
+        ),
+        (lambda: mixture(gate=nn.Linear(64, 16), fused=nn.Linear(64, 1024)), {"layer.gate"}),
+        (lambda: mixture(pick=nn.Linear(64, 17), experts=experts().append(nn.Identity())), {"layer.pick"}),
+        (lambda: mixture(stem=nn.Linear(64, 16), blocks=experts()), set()),
+        (lambda: mixture(router_backbone=mlp(64, 64, 64), head=nn.Linear(64, 8)), set()),
+        (lambda: mixture(gate=nn.Linear(64, 32), up=nn.Linear(64, 32)), set()),
         (lambda: mixture(gate=nn.Linear(64, 128), up=nn.Linear(64, 128)), set()),
         (lambda: mixture(router=Function(None, experts=experts(2))), set()),
     ],

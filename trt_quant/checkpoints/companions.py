@@ -40,10 +40,8 @@ def files_to_copy(model: Any, folder: Path) -> dict[Path, Path]:
     vocabularies = getattr(find_tokenizer(model), "vocab_files_names", {}).values()
     for patterns, mark in (((*_TOKENIZER, *vocabularies), _TOKENIZER_CONFIG), (_PROCESSOR, _PROCESSOR[0])):
         # With no checkpoint there, it is the user who has just saved one, perhaps with changes.
-        if (
-            ((folder / CONFIG).exists()
-            and not _was_edited(folder, source, patterns, model))
-            or not any(folder.glob(mark))
+        if ((folder / CONFIG).exists() and not _was_edited(folder, source, patterns, model)) or not any(
+            folder.glob(mark)
         ):
             files += _matching(source, patterns)
     return {file.relative_to(source): file for file in files}

@@ -55,6 +55,7 @@ def build(config: Settings, dtype: torch.dtype) -> Any:
     except Exception as error:  # A model's constructor may raise anything for a bad value.
         cause = f"diffusers can't build {name} from it ({first_line(error)})"
         raise TrtQuantError(cause, where=str(config.file), remedy="Correct the config.") from error
+    model.register_to_config(_name_or_path=str(config.file.parent.absolute()))
     kept_in_fp32 = set(model._keep_in_fp32_modules or ())
     for key, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point():

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -65,26 +66,34 @@ def _fold_one(folded: Folded, target: str, layers: list[str], scales: Tensor) ->
     record.unfolded.update(originals)
 
 
+def fits(model: nn.Module, record: QuantizationState) -> bool:
+    """Whether the model's tensors are the record's, folded. Another tool may have written over them."""
+    tensors = model.state_dict()
+
+    def is_folded(key: str, original: Tensor) -> bool:
+        scales = record.output_scales[
+            key.removesuffix(f".{_SCALE}") if key.endswith(_SCALE) else key.rpartition(".")[0]
+        ]
+        if (loaded := tensors.get(key)) is None or loaded.shape != original.shape:
+            return False
+        types = [torch.finfo(one.dtype) for one in (original, loaded)]
+        precision, smallest = max(one.eps for one in types), max(one.smallest_normal for one in types)
+        return torch.allclose(
+            scaled(original.float(), scales), loaded.float(), precision, precision * smallest
+        )
+
+    return all(itertools.starmap(is_folded, record.unfolded.items()))
+
+
 def unfold(model: nn.Module, record: QuantizationState) -> None:
     """Give a loaded model's layers their scales back, so that it is the model that was saved."""
     for target, layers in record.folds.items():
         module, scales = model.get_submodule(target), record.output_scales[target]
         for name, parameter in module.named_parameters(recurse=False):
-            parameter.data = _restored(record.unfolded[f"{target}.{name}"], parameter, scales).to(
-                parameter.dtype
-            )
+            parameter.data = record.unfolded[f"{target}.{name}"].to(parameter.dtype)
         if isinstance(weight := module._modules.get(f"weight{PACKED_SUFFIX}"), PackedWeight):
-            weight.scale = _restored(record.unfolded[f"{target}.{_SCALE}"], weight.scale, scales)
+            weight.scale = record.unfolded[f"{target}.{_SCALE}"]
         for path in layers:
             layer = model.get_submodule(path)
             quantizer = input_quantizer_of(layer) or InputQuantizer()
             attach_input_quantizer(layer, quantizer.with_smoothing(scales, path, [target, *layers]).eval())
-
-
-def _restored(original: Tensor, loaded: Tensor, scales: Tensor) -> Tensor:
-    """Return the stored original, which has the exact last bit, unless the weights have changed since."""
-    precision = max(torch.finfo(one.dtype).eps for one in (original, loaded))
-    smallest = max(torch.finfo(one.dtype).smallest_normal for one in (original, loaded))
-    product = scaled(original.float(), scales)
-    is_unchanged = torch.allclose(product, loaded.float(), precision, precision * smallest)
-    return original if is_unchanged else scaled(loaded.float(), 1 / scales).to(loaded.dtype)

@@ -15,7 +15,7 @@ from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
 from trt_quant.checkpoints.filling import Filler, account_for_leftovers
 from trt_quant.checkpoints.folder import CONFIG, STATE_FILE, resolve_folder
-from trt_quant.checkpoints.folding import unfold
+from trt_quant.checkpoints.folding import fits, unfold
 from trt_quant.checkpoints.methods import Method, choose_method, own_layout
 from trt_quant.checkpoints.methods.base import QuantizedLayer
 from trt_quant.checkpoints.names import Names, TransformersNames
@@ -56,7 +56,9 @@ def from_pretrained(
     load = _from_diffusers if diffusion.is_diffusers_config(config) else _from_transformers
     with isolated(fork_rng=False):
         model, notes = load(config, dtype)
-        state = read_state(config.file.parent)
+        # The state file stays behind when another library saves a float model over ours.
+        is_quantized = "quantization_config" in config.values
+        state = read_state(config.file.parent) if is_quantized else QuantizationState()
         # Some classes, such as DeBERTa's, make FP32 parameters in any model, and then fail in 16 bits.
         for parameter in model.parameters() if state.dtype else ():
             if parameter.dtype == torch.float32:
@@ -75,7 +77,10 @@ def _attach_smoothing_scales(model: nn.Module, state: QuantizationState, folder:
             cause = f"it has smoothing scales for {path!r}, which is no module of {type(model).__name__}"
             raise TrtQuantError(cause, where=str(folder), remedy=remedy)
     try:
-        unfold(model, state)
+        if fits(model, state):
+            unfold(model, state)
+        else:
+            warn(f"{folder / STATE_FILE} is for other weights, so any smoothing scales stay folded.")
     except MALFORMED as error:
         cause = f"its smoothing scales don't fit the weights ({first_line(error)})"
         raise TrtQuantError(cause, where=str(folder / STATE_FILE), remedy=remedy) from error

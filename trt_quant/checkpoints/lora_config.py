@@ -15,6 +15,7 @@ _PLAIN_SETTINGS = {
     *("ensure_weight_tying", "target_modules_to_tie", "modules_to_tie"),
     # Where it came from.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("_commit_hash", "_name_or_path", "transformers_version", "unsloth_fixed", "swift_type"),
     # These matter only in training.
     *("lora_dropout", "megatron_config", "megatron_core", "runtime_config", "merge_weights"),
     *("velora_config", "monteclora_config", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),

@@ -99,7 +99,7 @@ def build(config: Settings, dtype: torch.dtype, *, headless: bool = False) -> An
     model_class = _model_class(config, config_class, headless)
     try:
         parsed = config_class.from_dict(config_class._decode_special_floats(_cleaned(config.values)))
-        parsed.name_or_path, parsed.dtype = str(config.file.parent), dtype
+        parsed.name_or_path, parsed.dtype = str(config.file.parent.absolute()), dtype
         with contextlib.ExitStack() as on_meta_device:
             for context in model_class.get_init_context(dtype, False, False, False):
                 on_meta_device.enter_context(context)

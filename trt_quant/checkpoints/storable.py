@@ -64,7 +64,8 @@ def as_storable(model: Any) -> Storable:
             config = json.loads(model.to_json_string()) | {"_class_name": name}
         else:
             config = _transformers_config(model, name, dtype)
-        config.pop(WEIGHTS_KEY, None)
+        for key in (WEIGHTS_KEY, "_name_or_path"):
+            config.pop(key, None)
         build = diffusion.build if library == "diffusers" else skeleton.build
         empty = build(Settings(Path(type(model).__name__, CONFIG), config), dtype)
     except (TrtQuantError, TypeError, ValueError) as error:

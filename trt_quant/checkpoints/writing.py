@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.checkpoints import companions, diffusion
+from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.folder import CONFIG, STATE_FILE
 from trt_quant.checkpoints.folding import fold
 from trt_quant.checkpoints.methods import compressed_writing, own_layout
 from trt_quant.checkpoints.names import library_of
 from trt_quant.checkpoints.preprocessors import source_folder
 from trt_quant.checkpoints.replacing import replacing_checkpoint
+from trt_quant.checkpoints.skeleton import has_task_head
 from trt_quant.checkpoints.state_file import LEGACY_FILES, write_state
 from trt_quant.checkpoints.storable import Storable, as_storable
 from trt_quant.common.context import isolated
@@ -58,6 +61,7 @@ def with_saving(model: nn.Module) -> nn.Module:
             if any(cls.__module__.startswith("sentence_transformers.") for cls in type(part).__mro__):
                 vars(part)["save"] = functools.partial(save_sentence_model, part)
             else:
+                _remember_source(part)
                 vars(part)["save_pretrained"] = functools.partial(save_checkpoint, part)
     return model
 
@@ -139,8 +143,28 @@ def _check_options(model: Any, options: dict[str, Any]) -> None:
         raise TrtQuantError(f"`{unknown[0]}` does not apply to a quantized model", remedy=remedy)
 
 
+def _remember_source(model: Any) -> None:
+    """Make the source's path absolute, since the working directory may change before the model is saved."""
+    if library_of(model) == "transformers" and Path(name := model.config.name_or_path).is_dir() and name:
+        model.config.name_or_path = os.path.abspath(name)
+
+
 def _refuse_the_source(model: Any, folder: Path) -> None:
-    if (source := source_folder(model)) is not None and folder.exists() and folder.samefile(source):
+    sources = [source_folder(model)]
+    if library_of(model) == "diffusers" and (name := model.config.get("_name_or_path")):
+        # The name may be that of a pipeline, of which the folder with this class's float weights is a part.
+        old = Settings.read_if_present(folder, CONFIG)
+        is_float = (
+            old
+            and old.values.get("_class_name") == type(model).__name__
+            and "quantization_config" not in old.values
+        )
+        sources = (
+            [folder]
+            if is_float and Path(name).resolve() in (folder.resolve(), folder.resolve().parent)
+            else []
+        )
+    if any(source is not None and folder.exists() and folder.samefile(source) for source in sources):
         raise TrtQuantError(
             "this would replace the checkpoint that the model came from",
             where=str(folder),
@@ -154,6 +178,14 @@ def _choose_layout(storable: Storable) -> _Layout:
     if (reason := compressed_writing.why_not(model, names, state, floats)) is None:
         state, floats = _without_tied(model, state, floats)
         settings, tensors = compressed_writing.layout_of(model, names, state)
+        is_bypassed = model.config.is_encoder_decoder or (
+            not has_task_head(type(model).__name__) and not model.can_generate()
+        )
+        if is_bypassed and not settings.get("dequantize"):
+            warn(
+                "transformers unpacks these weights at the model's first call, which generate() and "
+                "sentence-transformers bypass. There, call the model once first."
+            )
         for name, table in compressed_writing.tables_of(model, state).items():
             beside.table_scales[name.rpartition(".")[0]] = table.format.element, table.scale
     else:

@@ -80,6 +80,9 @@ def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...
     """Whether a tuple's item has an entry for each row, and can't be meant for the parameter in its place."""
     name = parameter.name
     inputs = [one for one in pytree.tree_leaves(before) if isinstance(one, Tensor) and one.dim()]
+    # A loader gives the names of classes as a tuple.
+    if "mask" in name and isinstance(value, tuple | list) and all(isinstance(one, str) for one in value):
+        return bool(value)
     if name in _LABELS or not (
         inputs and isinstance(value, Tensor) and value.shape[:1] == inputs[0].shape[:1]
     ):
@@ -87,8 +90,16 @@ def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...
     if isinstance(parameter.default, bool) or str(parameter.annotation) in _SWITCHES:
         return True
     if name in ("token_type_ids", "position_ids"):
-        return value.dim() < inputs[0].dim() or _are_token_labels(value, name, inputs[0])
-    if not name.endswith(("mask", "masks")) or _can_be_mask(value, inputs):
+        return (
+            value.shape[-1] != inputs[0].shape[-1]
+            or value.dim() < inputs[0].dim()
+            or _are_token_labels(value, name, inputs[0])
+        )
+    # Attention over an image's patches takes neither a map of its pixels nor a row of classes.
+    is_of_pixels = inputs[0].dim() == 4 and (value.dim() == 2 or value.shape[-2:] == inputs[0].shape[-2:])
+    if not name.endswith(("mask", "masks")) or (
+        _can_be_mask(value, inputs) and not (name == "attn_mask" and is_of_pixels)
+    ):
         return False
     # Class numbers are so usual that they need no word.
     if value.dim() > 1 or value.is_floating_point():

@@ -46,6 +46,8 @@ def read_texts(file: Path, field: str | None = None) -> tuple[str, ...]:
             raise TrtQuantError("it holds no text")
     except TrtQuantError as error:
         raise TrtQuantError(error.cause, where=str(file), remedy=error.remedy or _REMEDY) from None
+    if file.suffix.lower() in (".csv", ".tsv"):
+        warn(f"{file}: each line is one text, with all its columns. Save the text column as JSON Lines.")
     if not is_whole:
         warn(f"{file}: only its first {_LARGEST_TEXT >> 20} MiB are read.")
     return texts

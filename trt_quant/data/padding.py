@@ -28,6 +28,9 @@ def tokens_of(model: nn.Module, batch: Batch) -> dict[str, Tokens]:
     """Return the tokens of the "input" and of the "decoder", where a mask or their ids tell them."""
     inputs = {name: one for name, one in named_inputs(model, batch).items() if isinstance(one, Tensor)}
     masks = {"input": inputs.get("attention_mask"), "decoder": _decoder_mask(model, inputs)}
+    # torch's own layers mark the padding, not the tokens.
+    if (padded := inputs.get("src_key_padding_mask", inputs.get("key_padding_mask"))) is not None:
+        masks["input"] = padded == 0
     own = {name for name in inputs if name.startswith("decoder_")}
     own |= {"labels"} if masks["decoder"] is not None else set()
     found = {}

@@ -9,7 +9,7 @@ from typing import Any
 from trt_quant.errors import TrtQuantError
 
 _TEXT_FIELDS = ("text", "content", "sentence", "document", "messages")
-_NO_TEXTS = ("id", "uuid", "label", "url", "language")
+_NO_TEXTS = ("id", "uuid", "label", "url", "language", "split", "version")
 _EXCHANGES = (
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -32,7 +32,10 @@ def texts_of(record: Any, field: str | None) -> list[str]:
 
 def is_chat(value: Any) -> bool:
     is_list = isinstance(value, list) and bool(value)
-    return is_list and all(isinstance(one, Mapping) and {"role", "content"} <= one.keys() for one in value)
+    return is_list and all(
+        isinstance(one, Mapping) and "role" in one and ("content" in one or "tool_calls" in one)
+        for one in value
+    )
 
 
 def holds_text(record: Any) -> bool:
@@ -45,7 +48,7 @@ def _text_of(record: Any) -> str:
         # JSON can hold lone surrogates, which no tokenizer takes.
         return record.encode(errors="replace").decode()
     if is_chat(record):
-        return "\n".join(_content_of(message["content"]) for message in record)
+        return "\n".join(_content_of(message.get("content")) for message in record)
     if not isinstance(record, Mapping):
         raise TrtQuantError(f"{json.dumps(record, default=repr):.40} is no text")
     fields = {_plain(name): value for name, value in record.items()}

@@ -30,7 +30,7 @@ def attach_weight(module: nn.Module, weight: PackedWeight, name: str = "weight")
 
 
 def add_placeholders(model: nn.Module) -> None:
-    """Give an empty parameter to each part that has none left, but reads its type or device from its first."""
+    """Give an empty parameter to each part that has none left, but reads its type or device from one."""
     for module in reversed(list(model.modules())):
         names = getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
         asks = module is model or hasattr(type(module), "dtype") or "parameters" in names

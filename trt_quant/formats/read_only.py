@@ -43,7 +43,7 @@ class ReadOnlyWeight(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        targets = [one for one in pytree.tree_leaves(_written_by(func, args, kwargs)) if _is_guarded(one)]
+        targets = [one for one in pytree.tree_leaves(written_by(func, args, kwargs)) if _is_guarded(one)]
         if _name_of(func) in _PRODUCTS and any(
             torch.is_tensor(one) and one.dtype == torch.float32 for one in args
         ):
@@ -77,6 +77,9 @@ class ReadOnlyWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
 
@@ -95,7 +98,7 @@ def _has_tensors(result: Any) -> bool:
     return isinstance(result[0] if isinstance(result, tuple | list) and result else result, Tensor)
 
 
-def _written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return the argument that the call changes in place, if any."""
     name = _name_of(func)
     is_in_place = name.endswith("_") and not name.endswith("__")

@@ -1,34 +1,38 @@
 """Lets a model that was cast to 16 bits take and return FP32, through any of its modules and public methods.
 
-Only the outermost call converts, so between its modules the model stays in 16 bits. A part that is given
-16 bits also returns them.
+Only the outermost call of a module converts, so between its own parts it stays in 16 bits. A part that is
+given 16 bits also returns them. A method's own code, which calibration never judged, stays in FP32.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
+import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from trt_quant.data.running import float_type_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats.exact_buffers import ExactBuffers
-from trt_quant.quantization.blocks import version_of
+from trt_quant.formats.read_only import written_by
 
 # They fail on FP32, which a branch that calibration never took may make for them.
 _STRICT_LAYERS = (
     *(nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.PReLU),
     *(nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase),
 )
-_CALLS = ("_call_impl", "forward", "__call__")
+# The methods of these only call modules, which convert for themselves.
+_GENERIC_BASES = re.compile(r"torch\.|transformers\.(?!models\.\w+\.modeling_)")
 _CALLER_USES_16_BITS = ContextVar("caller_uses_16_bits", default=False)
 
 
@@ -61,7 +65,7 @@ def _public_methods(cls: type) -> list[str]:
         name
         for name, (base, member) in members.items()
         if inspect.isfunction(member)
-        and not (name.startswith("_") or hasattr(nn.Module, name) or base.__module__.startswith("torch."))
+        and not (name.startswith("_") or hasattr(nn.Module, name) or _GENERIC_BASES.match(base.__module__))
     ]
 
 
@@ -77,44 +81,57 @@ class _Method:
         return getattr(type(self.__self__), self.__name__).__get__(self.__self__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_outermost_part():
+        if not _is_outermost(own_calls=0):
             return self.__wrapped__(*args, **kwargs)
-        module, given = self.__self__, [*args, *kwargs.values()]
-        # The method may add to a list or a dict, which a converted copy would hide.
-        passed = [one if type(one) in (list, dict) else _narrowed(module, one) for one in given]
-        copies = [
-            (a, b, version_of(b))
-            for a, b in zip(given, passed, strict=True)
-            if torch.is_tensor(b) and a is not b
-        ]
-        result = self.__wrapped__(*passed[: len(args)], **dict(zip(kwargs, passed[len(args) :], strict=True)))
-        for original, copy, version in copies:
-            if version_of(copy) != version or (
-                copy.is_inference() and not copy.equal(original.to(copy.dtype))
-            ):
-                original.copy_(copy)
-        return _widened(module, _checked(module, given, result, f"{type(module).__name__}.{self.__name__}"))
+        module, where = self.__self__, f"{type(self.__self__).__name__}.{self.__name__}"
+        with _Promoting(module):
+            result = self.__wrapped__(*args, **kwargs)
+        return _widened(module, _checked(module, (args, kwargs), result, where))
+
+
+class _Promoting(TorchFunctionMode):
+    """Repeats in FP32 a call that refuses to mix it with 16 bits, such as ``features @ self.projection``."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._dtype = float_type_of(module)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError:
+            found = {getattr(one, "dtype", None) for one in pytree.tree_leaves((args, kwargs))}
+            if self._dtype not in found - {torch.float32} or torch.float32 not in found:
+                raise
+        # What a call changes in place keeps its type.
+        target = getattr(written_by(func, args, kwargs or {}), "dtype", torch.float32)
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda one: one.to(target) if one.is_floating_point() else one, (args, kwargs)
+        )
+        return func(*args, **(kwargs or {}))
 
 
 def cast_inputs(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _narrowed(model, (args, kwargs))
+    return _narrowed(model, args, kwargs)
 
 
 def cast_outputs(model: nn.Module, args: Any, output: Any) -> Any:
-    return _widened(model, output) if torch.compiler.is_dynamo_compiling() or _is_outermost() else output
+    return _widened(model, output)
 
 
 def _cast_part_inputs(part: nn.Module, args: Any, kwargs: Any) -> Any:
-    if _is_outermost_part():
+    if _is_outermost():
         types = {one.dtype for one in pytree.tree_leaves((args, kwargs)) if isinstance(one, Tensor)}
         _CALLER_USES_16_BITS.set(float_type_of(part) in types and torch.float32 not in types)
     elif not isinstance(part, _STRICT_LAYERS):
         return None
-    return _narrowed(part, (args, kwargs))
+    return _narrowed(part, args, kwargs)
 
 
 def _cast_part_outputs(part: nn.Module, args: Any, output: Any) -> Any:
-    if not _is_outermost_part() or _CALLER_USES_16_BITS.get():
+    if not _is_outermost() or _CALLER_USES_16_BITS.get():
         return None
     return _widened(part, _checked(part, args, output, type(part).__name__))
 
@@ -137,29 +154,39 @@ def _checked(module: nn.Module, inputs: Any, output: Any, where: str) -> Any:
     ):
         return output
     raise TrtQuantError(
-        "its result is not finite in FP16, which was chosen on data that took another path",
+        "its result is not finite in FP16, which was chosen for other data",
         where=where,
         remedy="Call .bfloat16() or .float() on the quantized model.",
     )
 
 
-def _is_outermost_part() -> bool:
+def _is_outermost(own_calls: int = 1) -> bool:
+    """Whether no other module of a cast model is running.
+
+    It reads the stack, since a count of open calls would be wrong for good after a ``KeyboardInterrupt``.
+    """
     # Dynamo has no stack to read, and nearly always traces the whole model.
-    return not torch.compiler.is_dynamo_compiling() and _is_outermost()
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    calls = (one for one in frames if one.f_code.co_name in ("_call_impl", "forward"))
+    running = (one for one in calls if has_boundaries(one.f_locals.get("self")))
+    return next(itertools.islice(running, own_calls, None), None) is None
 
 
-def _is_outermost() -> bool:
-    """Read the stack. A count of open calls would be wrong for good after a ``KeyboardInterrupt``."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name in _CALLS)
-    callers = (frame.f_locals.get("self") for frame in frames)
-    calls = (one for one in callers if isinstance(one, _Method) or has_boundaries(one))
-    # The first is the call that asks.
-    next(calls, None)
-    return next(calls, None) is None
+def _narrowed(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    dtype = float_type_of(module) or torch.float32
 
+    def in_range(name: str, value: Any) -> Any:
+        # FP32's lowest number would become infinite, and a row of those gives NaN in a softmax.
+        is_mask = (
+            "mask" in name and isinstance(value, Tensor) and value.dtype == torch.float32 and value.dim() == 4
+        )
+        return value.clamp(min=torch.finfo(dtype).min) if is_mask else value
 
-def _narrowed(module: nn.Module, values: Any) -> Any:
-    return _converted(values, torch.float32, float_type_of(module))
+    return _converted(
+        (args, {name: in_range(name, one) for name, one in kwargs.items()}), torch.float32, dtype
+    )
 
 
 def _widened(module: nn.Module, values: Any) -> Any:
