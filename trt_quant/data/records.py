@@ -24,7 +24,9 @@ def texts_of(record: Any, field: str | None) -> list[str]:
     """Return the record's text, or else every text at `field`, a path such as "data.paragraphs.context"."""
     if field is None:
         return [_text_of(record)]
-    found = [value for path, value in _fields(record, wanted=_plain(field)) if _plain(path) == _plain(field)]
+    found = [
+        value for path, value in _texts_by_path(record, wanted=_plain(field)) if _plain(path) == _plain(field)
+    ]
     if not found:
         raise _name_one(f"there is no text in a field {field!r}", record)
     return [_text_of(value or "") for value in found]
@@ -39,7 +41,7 @@ def is_chat(value: Any) -> bool:
 
 
 def holds_text(record: Any) -> bool:
-    return any(value is not None for _, value in _fields(record))
+    return any(value is not None for _, value in _texts_by_path(record))
 
 
 def _text_of(record: Any) -> str:
@@ -87,7 +89,7 @@ def _is_metadata(name: str, value: Any, is_pair: bool) -> bool:
     )
 
 
-def _fields(value: Any, path: str = "", wanted: str = "") -> Iterator[tuple[str, Any]]:
+def _texts_by_path(value: Any, path: str = "", wanted: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each string, chat and null at any depth. The items of a list share its path.
 
     A chat is taken apart if the `wanted` path leads into it, and an empty list on the way there is a null.
@@ -101,11 +103,11 @@ def _fields(value: Any, path: str = "", wanted: str = "") -> Iterator[tuple[str,
         yield path, value
     elif isinstance(value, Mapping):
         for name, one in value.items():
-            yield from _fields(one, f"{path}.{name}" if path else str(name), wanted)
+            yield from _texts_by_path(one, f"{path}.{name}" if path else str(name), wanted)
     elif isinstance(value, list | tuple):
         yield from [(wanted, None)] if leads_on and not value else ()
         for one in value:
-            yield from _fields(one, path, wanted)
+            yield from _texts_by_path(one, path, wanted)
 
 
 def _plain(name: Any) -> str:
@@ -113,7 +115,7 @@ def _plain(name: Any) -> str:
 
 
 def _name_one(cause: str, record: Any) -> TrtQuantError:
-    paths = list({path: None for path, value in _fields(record) if path and value is not None})
+    paths = list({path: None for path, value in _texts_by_path(record) if path and value is not None})
     listed = ", ".join(paths[:_MOST_LISTED]) + ", ..." * (len(paths) > _MOST_LISTED)
     remedy = f"Name one of its fields with --text-field, or text_field= in Python: {listed}."
     return TrtQuantError(cause, remedy=remedy if paths else None)
