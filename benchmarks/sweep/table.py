@@ -28,6 +28,14 @@ def as_markdown(results, check):
         "| --- " * (len(_GROUPS) + 1) + "|",
         *(f"| {outcome} | {' | '.join(str(counts[g, outcome]) for g in _GROUPS)} |" for outcome in outcomes),
     ]
+    if check == "checkpoint":
+        # Nearly all pass, so only the others are named.
+        lines += ["", "| Outcome | Cases |", "| --- | --- |"]
+        for outcome in (one for one in outcomes if one not in (*PASSED, *NOT_COUNTED)):
+            lines.append(
+                f"| {outcome} | {', '.join(one.case for one in results if one.outcome == outcome)} |"
+            )
+        return "\n".join(lines)
     for group, title in _GROUPS.items():
         lines += ["", f"### {title}", "", "| Outcome | Architectures |", "| --- | --- |"]
         for outcome in outcomes:

@@ -25,6 +25,7 @@ MODELS = {
     "timm": lambda: timm.create_model("test_vit", img_size=16, depth=1),
     "bert": lambda: tiny("bert"),
     "llama": tiny,
+    "vit": lambda: tiny("vit").base_model,
     "torch": lambda: nn.TransformerEncoderLayer(8, 1, 8),
     "own": Conditioned,
 }
@@ -41,6 +42,8 @@ MODELS = {
         ("timm", (IMAGES, IMAGES), 1, True),
         ("timm", (IMAGES, torch.ones(2, 16, 16).long()), 1, True),
         ("timm", (IMAGES, torch.eye(2, 3).bool()), 1, True),
+        ("bert", (IDS, MASK, IDS % 5), 2, False),
+        ("vit", (IMAGES, CLASSES), 1, False),
         ("bert", (IDS, MASK, CLASSES[:, None]), 2, False),
         ("timm", (IMAGES, torch.zeros(5, 5)), 2, False),
         ("bert", (IDS, CLASSES), 1, False),

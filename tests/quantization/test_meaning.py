@@ -16,7 +16,7 @@ from torch import nn
 from tests.helpers.language_models import IDS, causal
 from tests.helpers.structures import STRUCTURES, WIDTH, Structure
 from tests.helpers.support import Function, decibels, mlp
-from trt_quant import TrtQuantError, TrtQuantWarning, autoquant, evaluate, quantize
+from trt_quant import TrtQuantWarning, autoquant, evaluate, quantize
 
 
 def observed(model, *inputs):
@@ -98,6 +98,7 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
         lambda one: one.into(x, out := torch.zeros_like(x)) or out,
         lambda one: one.encoder(x) @ one.decoder.weight.T,
         lambda one: one.encoder[1](x),
+        lambda one: one.decoder.forward(x),
     ]
     for again in (small, copy.deepcopy(small), pickle.loads(pickle.dumps(small))):
         for call in calls:
@@ -110,8 +111,9 @@ def test_a_16_bit_copy_takes_and_returns_fp32_through_every_method_and_part():
     assert [*log[:2], small.encoder(x.half()).dtype] == [torch.float32, torch.float16, torch.float16]
     assert inspect.signature(small.decode) == inspect.signature(model.decode)
     assert decibels(small(x), torch.compile(small, backend="eager", fullgraph=True)(x)) > 60
-    with pytest.raises(TrtQuantError, match=r"Autoencoder\.decode: its result is not finite in FP16"):
-        small.decode(x * 1e4)
+    for call in (small.decode, small):
+        with pytest.warns(TrtQuantWarning, match="result is not finite. It computes in FP16"):
+            call(x * 1e5)
     assert small.float().decode(x).dtype == torch.float32
 
 

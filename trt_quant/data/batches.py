@@ -97,9 +97,9 @@ def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...
         )
     # Attention over an image's patches takes neither a map of its pixels nor a row of classes.
     is_of_pixels = inputs[0].dim() == 4 and (value.dim() == 2 or value.shape[-2:] == inputs[0].shape[-2:])
-    if not name.endswith(("mask", "masks")) or (
-        _can_be_mask(value, inputs) and not (name == "attn_mask" and is_of_pixels)
-    ):
+    if "mask" not in name or name.endswith(("positions", "index", "indices")):
+        return False
+    if _can_be_mask(value, inputs) and not (name == "attn_mask" and is_of_pixels):
         return False
     # Class numbers are so usual that they need no word.
     if value.dim() > 1 or value.is_floating_point():
@@ -108,9 +108,10 @@ def _are_labels(value: Any, parameter: inspect.Parameter, before: tuple[Any, ...
 
 
 def _are_token_labels(value: Tensor, name: str, ids: Tensor) -> bool:
-    """Such labels repeat the ids or are negative where ignored. Positions mostly count up, or stay."""
+    """Such labels repeat the ids or are negative where ignored. Positions and types count up, or stay."""
     steps = value.diff()
-    jumps = name == "position_ids" and ((steps < 0) | (steps > 1)).sum() > steps.numel() / 2
+    share = 0.5 if name == "position_ids" else 0.25
+    jumps = value.max() > 1 and ((steps < 0) | (steps > 1)).sum() > share * steps.numel()
     return bool(
         jumps or (value < -1).any() or (value.shape == ids.shape and value.equal(ids) and value.any())
     )

@@ -48,7 +48,7 @@ class ReadOnlyWeight(Tensor):
             torch.is_tensor(one) and one.dtype == torch.float32 for one in args
         ):
             # A model that was cast to 16 bits still returns FP32, which its user may multiply by a weight.
-            args = [one.float() if isinstance(one, cls) else one for one in args]
+            args = [one.float() if torch.is_tensor(one) and one.itemsize == 2 else one for one in args]
         with torch._C.DisableTorchFunctionSubclass():
             before = [target.clone() for target in targets]
             result, first = func(*args, **kwargs), next(iter(args), NotImplemented)

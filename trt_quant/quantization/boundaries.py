@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.quiet import warn
 from trt_quant.data.running import float_type_of
-from trt_quant.errors import TrtQuantError
 from trt_quant.formats.exact_buffers import ExactBuffers
 from trt_quant.formats.read_only import written_by
 
@@ -34,6 +34,7 @@ _STRICT_LAYERS = (
 # The methods of these only call modules, which convert for themselves.
 _GENERIC_BASES = re.compile(r"torch\.|transformers\.(?!models\.\w+\.modeling_)")
 _CALLER_USES_16_BITS = ContextVar("caller_uses_16_bits", default=False)
+_IS_IN_METHOD = ContextVar("is_in_method", default=False)
 
 
 def convert_calls(model: nn.Module) -> None:
@@ -46,7 +47,9 @@ def convert_parts_and_methods(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, ExactBuffers) or float_type_of(module) is None:
             continue
-        if module is not model:
+        if module is model:
+            module.register_forward_hook(_warn_of_overflow)
+        else:
             module.register_forward_pre_hook(_cast_part_inputs, with_kwargs=True, prepend=True)
             module.register_forward_hook(_cast_part_outputs)
         for name in _public_methods(type(module)):
@@ -69,7 +72,7 @@ def _public_methods(cls: type) -> list[str]:
     ]
 
 
-# Pickles name this class and the four hooks, so they must not move.
+# Pickles name this class and the hooks, so they must not move.
 class _Method:
     """Stands in for a method on the instance, since the model must keep its class."""
 
@@ -83,10 +86,12 @@ class _Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_outermost(own_calls=0):
             return self.__wrapped__(*args, **kwargs)
-        module, where = self.__self__, f"{type(self.__self__).__name__}.{self.__name__}"
-        with _Promoting(module):
-            result = self.__wrapped__(*args, **kwargs)
-        return _widened(module, _checked(module, (args, kwargs), result, where))
+        token = _IS_IN_METHOD.set(True)
+        try:
+            with _Promoting(self.__self__):
+                return _widened(self.__self__, self.__wrapped__(*args, **kwargs))
+        finally:
+            _IS_IN_METHOD.reset(token)
 
 
 class _Promoting(TorchFunctionMode):
@@ -131,33 +136,22 @@ def _cast_part_inputs(part: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _cast_part_outputs(part: nn.Module, args: Any, output: Any) -> Any:
-    if not _is_outermost() or _CALLER_USES_16_BITS.get():
+    if not _is_outermost():
         return None
-    return _widened(part, _checked(part, args, output, type(part).__name__))
+    _warn_of_overflow(part, args, output)
+    return None if _CALLER_USES_16_BITS.get() else _widened(part, output)
 
 
-def _checked(module: nn.Module, inputs: Any, output: Any, where: str) -> Any:
-    """Refuse a result that overflowed. The type was judged on the model's own calls, and this is another."""
-
-    def is_sound(values: Any) -> bool:
-        # Masked scores are minus infinity.
-        tensors = (
-            one for one in pytree.tree_leaves(values) if torch.is_tensor(one) and one.is_floating_point()
+def _warn_of_overflow(module: nn.Module, args: Any, output: Any) -> None:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or float_type_of(module) != torch.float16:
+        return
+    floats = (one for one in pytree.tree_leaves(output) if torch.is_tensor(one) and one.is_floating_point())
+    # Masked scores are minus infinity.
+    if not all(one.is_meta or not one.numel() or bool(one.max() < torch.inf) for one in floats):
+        warn(
+            f"{type(module).__name__}'s result is not finite. It computes in FP16, which suited the "
+            "calibration data; for other ranges, call .bfloat16() or .float() on the quantized model."
         )
-        return all(one.is_meta or bool((one < torch.inf).all()) for one in tensors)
-
-    if (
-        torch.compiler.is_compiling()
-        or float_type_of(module) != torch.float16
-        or is_sound(output)
-        or not is_sound(inputs)
-    ):
-        return output
-    raise TrtQuantError(
-        "its result is not finite in FP16, which was chosen for other data",
-        where=where,
-        remedy="Call .bfloat16() or .float() on the quantized model.",
-    )
 
 
 def _is_outermost(own_calls: int = 1) -> bool:
@@ -169,7 +163,9 @@ def _is_outermost(own_calls: int = 1) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    calls = (one for one in frames if one.f_code.co_name in ("_call_impl", "forward"))
+    # A ``forward`` that is called directly has no hooks, so only a method around it can mend mixed types.
+    names = ("_call_impl",) if _IS_IN_METHOD.get() else ("_call_impl", "forward")
+    calls = (one for one in frames if one.f_code.co_name in names)
     running = (one for one in calls if has_boundaries(one.f_locals.get("self")))
     return next(itertools.islice(running, own_calls, None), None) is None
 
