@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.data.batches import Batch
+from trt_quant.data.padding import Padding, without_padding
 from trt_quant.data.running import float_outputs, run
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.noise import signal_energy
@@ -28,6 +29,7 @@ def sensitivities(
     found = dict.fromkeys(weights, 0.0)
     anchor = torch.zeros((), requires_grad=True)
     generator = torch.Generator().manual_seed(0)
+    padding = Padding(model)
 
     def tap(weight: Weight, output: object) -> Tensor | None:
         if not isinstance(output, Tensor) or not output.is_floating_point() or not output.dim():
@@ -51,7 +53,9 @@ def sensitivities(
         for batch in batches[:_BATCHES]:
             # Not every model can be differentiated, and this only ranks the layers.
             with contextlib.suppress(TrtQuantError, RuntimeError):
-                outputs = [one for one in float_outputs(run(model, batch)).values() if one.requires_grad]
+                named = float_outputs(run(model, batch))
+                real = padding.real_parts(batch, named)
+                outputs = [without_padding(one, real.get(n)) for n, one in named.items() if one.requires_grad]
                 directions = [_direction(one, generator) for one in outputs]
                 torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
     reached = sorted(value for value in found.values() if value)
