@@ -303,7 +303,9 @@ def test_a_cast_model_reads_back_though_its_class_makes_fp32_parameters(tmp_path
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.DebertaModel(transformers.DebertaConfig(vocab_size=512, **sizes)).eval()
     small = quantize(model, "w8a8", [IDS], target="sm89")
-    small.save_pretrained(tmp_path)
+    with pytest.warns(trt_quant.TrtQuantWarning) as caught:
+        small.save_pretrained(tmp_path)
+    assert [str(one.message).split()[1] for one in caught] == ["unpacks", "keeps"]
     assert small.dtype == torch.float16
     assert torch.equal(from_pretrained(tmp_path)(IDS)[0].float(), small(IDS)[0])
 

@@ -178,14 +178,7 @@ def _choose_layout(storable: Storable) -> _Layout:
     if (reason := compressed_writing.why_not(model, names, state, floats)) is None:
         state, floats = _without_tied(model, state, floats)
         settings, tensors = compressed_writing.layout_of(model, names, state)
-        is_bypassed = model.config.is_encoder_decoder or (
-            not has_task_head(type(model).__name__) and not model.can_generate()
-        )
-        if is_bypassed and not settings.get("dequantize"):
-            warn(
-                "transformers unpacks these weights at the model's first call, which generate() and "
-                "sentence-transformers bypass. There, call the model once first."
-            )
+        _warn_of_limits(storable, settings)
         for name, table in compressed_writing.tables_of(model, state).items():
             beside.table_scales[name.rpartition(".")[0]] = table.format.element, table.scale
     else:
@@ -194,6 +187,19 @@ def _choose_layout(storable: Storable) -> _Layout:
         beside = QuantizationState(input_scales=state.input_scales, output_scales=state.output_scales)
         settings, tensors = own_layout.layout_of(state)
     return _Layout(settings, floats | tensors, beside.replace(dtype=_narrowed_type(storable)))
+
+
+def _warn_of_limits(storable: Storable, settings: dict[str, Any]) -> None:
+    """Say where transformers needs help with a compressed-tensors checkpoint."""
+    model, name = storable.empty, type(storable.empty).__name__
+    is_bypassed = model.config.is_encoder_decoder or not (has_task_head(name) or model.can_generate())
+    if is_bypassed and not settings.get("dequantize"):
+        warn(
+            "transformers unpacks these weights at the model's first call, which generate() and "
+            "sentence-transformers bypass. There, call the model once first."
+        )
+    if _narrowed_type(storable):
+        warn(f"transformers keeps parts of {name} in FP32. If it fails there, pass it dtype=torch.float32.")
 
 
 def _narrowed_type(storable: Storable) -> torch.dtype | None:
