@@ -23,7 +23,10 @@ def halves(name):
 @torch.no_grad()
 def worst_decibels(model, quantized, batch):
     pairs = zip(model(**batch).values(), quantized(**batch).values(), strict=True)
-    return min(decibels(*pair) for pair in pairs if isinstance(pair[0], torch.Tensor))
+    # A budget is for the real tokens.
+    real = batch["attention_mask"].bool()
+    tensors = (pair for pair in pairs if isinstance(pair[0], torch.Tensor))
+    return min(decibels(*(one[real] if one.dim() == 3 else one for one in pair)) for pair in tensors)
 
 
 def figures_of(name, label, quantized):
