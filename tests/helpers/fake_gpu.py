@@ -7,6 +7,7 @@ The stand-in follows Torch-TensorRT's ``core/runtime/execute_engine.cpp``.
 import contextlib
 import dataclasses
 import threading
+import types
 from collections import Counter
 from unittest import mock
 
@@ -278,6 +279,20 @@ class FakeGpu:
         return Runtime
 
 
+def _properties(capability):
+    """Those of an RTX 4080, as its driver gives them."""
+    return types.SimpleNamespace(
+        name="NVIDIA GeForce RTX 4080",
+        major=capability[0],
+        minor=capability[1],
+        multi_processor_count=76,
+        clock_rate=2_505_000,
+        memory_clock_rate=11_201_000,
+        memory_bus_width=256,
+        L2_cache_size=64 * 2**20,
+    )
+
+
 @contextlib.contextmanager
 def fake_gpu(rtx=True):
     """Yields a `FakeGpu`, for this thread and those that start meanwhile. `rtx` chooses whose rules apply."""
@@ -296,6 +311,7 @@ def fake_gpu(rtx=True):
         "device": lambda device: _setting("index", _here.index if device == -1 else _resolved(device).index),
         "get_device_capability": lambda device=None: gpu.capability,
         "get_device_name": lambda device=None: "a fake GPU",
+        "get_device_properties": lambda device=None: _properties(gpu.capability),
         "is_bf16_supported": lambda: True,
         "synchronize": lambda device=None: None,
         "current_stream": lambda device=None: _here.stream or default_stream,

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from trt_quant.formats import Format
 from trt_quant.quantization import rtn
 from trt_quant.quantization.calibration import LayerGroup
 from trt_quant.quantization.recipe import AUTO
-from trt_quant.targets import capabilities, limits
-from trt_quant.targets.cost import LAUNCH_MS, data_sheet
+from trt_quant.targets import capabilities, cost, limits
+from trt_quant.targets.cost import LAUNCH_MS
 from trt_quant.targets.quirks import Quirk
 from trt_quant.targets.toolchain import Toolchain
 
@@ -114,10 +115,10 @@ def estimate_ms(
 
     The launch that every scheme needs is left out. When `decoding`, each matmul has one row.
     """
-    gpu, first = data_sheet(toolchain.oldest), group.weights[0]
+    kernel_ms, first = functools.partial(cost.estimate_ms, toolchain.gpu), group.weights[0]
     values = sum(weight.parameter.numel() for weight in group.weights)
     stored = values * _bytes_for_each_value(scheme)
-    storage_ms = _WEIGHT_OF_STORAGE * (gpu.estimate_ms(stored) - LAUNCH_MS)
+    storage_ms = _WEIGHT_OF_STORAGE * (kernel_ms(stored) - LAUNCH_MS)
     if first.is_table and not first.layers:
         return storage_ms
     channels = [weight.parameter.shape[int(weight.transposed)] for weight in group.weights]
@@ -129,18 +130,18 @@ def estimate_ms(
     outputs = rows * sum(channels)
     precision = scheme.format.element.name if scheme.quantizes_input else "float16"
     input_bytes = inputs * (_bytes_for_each_value(scheme) if scheme.quantizes_input else 2)
-    time = gpu.estimate_ms(stored + input_bytes + 2 * outputs, rows * values, precision) - LAUNCH_MS
+    time = kernel_ms(stored + input_bytes + 2 * outputs, rows * values, precision) - LAUNCH_MS
     if scheme != FLOAT:
         kind = (
             "convolution" if first.kind != "matrix" else "matmul" if scheme.quantizes_input else "weight-only"
         )
         has_epilogue = group.usage.has_bias or scheme.quantizes_input
         if kind == "convolution" or (has_epilogue and group.usage.is_without_norms):
-            time += gpu.estimate_ms(4 * outputs)
+            time += kernel_ms(4 * outputs)
         else:
-            time += gpu.estimate_ms(4 * outputs * _EXTRA_TRIPS[kind]) - LAUNCH_MS
+            time += kernel_ms(4 * outputs * _EXTRA_TRIPS[kind]) - LAUNCH_MS
     if scheme.quantizes_input and group.usage.reads_argument:
-        time += gpu.estimate_ms(2 * inputs + input_bytes)
+        time += kernel_ms(2 * inputs + input_bytes)
     return time * (calls / batches if calls else 1) + storage_ms
 
 

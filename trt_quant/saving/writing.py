@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import os
@@ -129,7 +128,9 @@ class _BlockWriter:
             "plan": self._archive.add(f"plans/{engine.name}.plan", engine.plan),
             "inputs": [_spec(spec) for spec in engine.inputs],
             "outputs": [_spec(spec) for spec in engine.outputs],
-            "toolchain": dataclasses.asdict(engine.toolchain),
+            "toolchain": {
+                name: getattr(engine.toolchain, name) for name in ("rtx", "version", "architectures")
+            },
             "runtime_settings": {name: values.encode(v) for name, v in engine.runtime_settings.items()},
             "network": self._network(engine) if self._simulator else None,
             "aliases": dict(engine.aliases),

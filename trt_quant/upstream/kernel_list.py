@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -89,7 +90,11 @@ class ListedKernel:
 
     @property
     def bytes_moved(self) -> int:
-        """The bytes that the kernel reads and writes.
+        return round(sum(size for sizes in self.traffic for size in sizes.values()))
+
+    @property
+    def traffic(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The bytes that the kernel reads, and those that it writes, by the tensor's name.
 
         A gather lists its whole table, but reads no more values than it writes.
         """
@@ -101,8 +106,10 @@ class ListedKernel:
                 return self.passes.get(operand.name, 1)
             return min(written / operand.count, 1) if gathers and operand.count else 1
 
-        read = (operand.bytes * passes_over(operand) for operand in (*self.inputs, *self.constants))
-        return round(sum(read)) + sum(output.bytes for output in self.outputs)
+        reads: dict[str, float] = defaultdict(float)
+        for operand in (*self.inputs, *self.constants):
+            reads[operand.name] += operand.bytes * passes_over(operand)
+        return dict(reads), {output.name: output.bytes for output in self.outputs}
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from trt_quant.common.gpu import architecture_of
 from trt_quant.errors import TrtQuantError
-from trt_quant.targets.toolchain import RTX_ARCHITECTURES, TargetSpec, Toolchain, parse_targets
+from trt_quant.targets.gpus import Gpu
+from trt_quant.targets.toolchain import RTX_ARCHITECTURES, TargetSpec, Toolchain, named_gpu, parse_targets
 from trt_quant.upstream import IS_RTX, trt
 
 
@@ -22,11 +25,15 @@ def choose_toolchain(
         portable: Whether the plan should run on other GPUs too, which for TensorRT-RTX means more targets.
         builds: Whether a plan will be built. If not, standard TensorRT may have any target.
     """
-    asked, here = parse_targets(target), None
+    target = list(target) if isinstance(target, Iterator) else target
+    asked, here, known_gpu = parse_targets(target), None, named_gpu(target)
+    if known_gpu is None and torch.cuda.is_available():
+        local = Gpu.of(torch.cuda.get_device_properties(gpu))
+        known_gpu = local if local.bandwidth and (not asked or local.architecture in asked) else None
     if torch.cuda.is_available() and not (IS_RTX and portable):
         here = (architecture_of(None if gpu is None else torch.device("cuda", gpu)),)
     if not IS_RTX and asked and not builds:
-        return Toolchain(False, installed_version(), asked), False
+        return Toolchain(False, installed_version(), asked, known_gpu), False
     if not IS_RTX and here is None:
         raise TrtQuantError(
             "standard TensorRT builds only on a GPU, and there is none",
@@ -44,7 +51,7 @@ def choose_toolchain(
             f"TensorRT-RTX does not build for sm{min(missing)}",
             remedy=f"Choose among {known}, or install the extra 'tensorrt' and build on that GPU.",
         )
-    return Toolchain(IS_RTX, installed_version(), architectures), not (asked or here)
+    return Toolchain(IS_RTX, installed_version(), architectures, known_gpu), not (asked or here)
 
 
 def installed_version() -> tuple[int, int]:

@@ -19,6 +19,7 @@ from trt_quant.ir.graph import Graph, fake_of, module_path
 from trt_quant.ir.marks import Decision
 from trt_quant.ir.quantizer import Quantizer
 from trt_quant.report import Advice
+from trt_quant.targets import cost
 from trt_quant.targets.toolchain import Toolchain
 
 
@@ -80,7 +81,7 @@ class DiagnosticContext:
             if isinstance(fake, Tensor)
         )
         moved = sum(math.prod(map(self.ranges.optimum, fake.shape)) * fake.element_size() for fake in values)
-        return launches.gpu.estimate_ms(moved, self.multiply_adds(node))
+        return cost.estimate_ms(launches.gpu, moved, self.multiply_adds(node))
 
     def advice(
         self,

@@ -26,7 +26,8 @@ from trt_quant.ir.operators import ATTENTION, operator_of
 from trt_quant.report.kernels import Cost, Kernel
 from trt_quant.runtime.engine import Engine
 from trt_quant.signature.signature import TensorSpec
-from trt_quant.targets.cost import data_sheet
+from trt_quant.targets.cost import cached_bytes, estimate_ms
+from trt_quant.targets.gpus import Gpu
 from trt_quant.targets.toolchain import Toolchain
 from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, KernelList, KernelOperand, ListedKernel
 
@@ -35,12 +36,16 @@ _COMPUTING = ("matmul", "convolution", "attention")
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A kernel, the calls that it came from, and the layers among them that it computes."""
+    """A kernel, the calls that it came from, and the layers among them that it computes.
+
+    `cached` of its bytes go no further than the L2 cache.
+    """
 
     kernel: ListedKernel
     nodes: list[fx.Node]
     layers: list[fx.Node]
     multiply_adds: int
+    cached: float
 
     @property
     def operands(self) -> list[KernelOperand]:
@@ -79,7 +84,7 @@ class Launches:
         ranges: SymbolRanges,
         toolchain: Toolchain,
     ) -> None:
-        self.gpu = data_sheet(toolchain.oldest)
+        self.gpu = toolchain.gpu
         self.all: list[Launch] = []
         self.cost: Cost | None = None
         self.weight_bytes = total([listed and listed.weight_bytes for listed in lists])
@@ -91,7 +96,7 @@ class Launches:
             nodes = {node.name: node for node in stage.nodes}
             kernels = at_optimum(listed.kernels, nodes, (*engine.inputs, *engine.outputs), ranges)
             kernels = [_with_passes(_in_place(kernel, engine), nodes, ranges) for kernel in kernels]
-            self.all += _launches(kernels, nodes)
+            self.all += _launches(kernels, nodes, self.gpu)
         for launch in self.all:
             for node in launch.nodes:
                 self._of_node[node].append(launch)
@@ -120,7 +125,9 @@ class Launches:
 
     def estimate_ms(self, launch: Launch) -> float:
         precision = launch.precision if launch.multiply_adds and launch.kernel.inputs else "float16"
-        return self.gpu.estimate_ms(launch.kernel.bytes_moved, launch.multiply_adds, precision)
+        return estimate_ms(
+            self.gpu, launch.kernel.bytes_moved, launch.multiply_adds, precision, launch.cached
+        )
 
     def rows(self) -> list[Kernel]:
         """Return the kernels as the report has them."""
@@ -195,7 +202,7 @@ def _stored_counts(weight: Any) -> set[int]:
     return {count for one in parts if fake_of(one).is_floating_point() for count in _stored_counts(one)}
 
 
-def _launches(kernels: Sequence[ListedKernel], nodes: Mapping[str, fx.Node]) -> list[Launch]:
+def _launches(kernels: Sequence[ListedKernel], nodes: Mapping[str, fx.Node], gpu: Gpu) -> list[Launch]:
     members = [[nodes[name] for name in kernel.tags if name in nodes] for kernel in kernels]
     # The kernel that applies a layer's scales or bias names the layer too.
     doing: dict[fx.Node, list[int]] = defaultdict(list)
@@ -209,11 +216,11 @@ def _launches(kernels: Sequence[ListedKernel], nodes: Mapping[str, fx.Node]) -> 
         else:
             computing = [i for i in indices if kernels[i].kind in _COMPUTING and not kernels[i].passes]
         doing[layer] = computing or reading[:1]
-    launches = []
+    launches, cached = [], cached_bytes(gpu, [kernel.traffic for kernel in kernels])
     for index, (kernel, own) in enumerate(zip(kernels, members, strict=True)):
         layers = [node for node in own if index in doing.get(node, ())]
         work = sum(one.multiply_adds // len(doing[node]) for node in layers for one in marks(node).decisions)
-        launches.append(Launch(kernel, own, layers, work))
+        launches.append(Launch(kernel, own, layers, work, cached[index]))
     return launches
 
 

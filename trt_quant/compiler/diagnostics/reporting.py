@@ -26,8 +26,8 @@ from trt_quant.report.memory import Memory
 from trt_quant.report.report import Report
 from trt_quant.report.text import group_advice
 from trt_quant.runtime.program import Block
-from trt_quant.targets.cost import LAUNCH_MS
-from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, KernelOperand
+from trt_quant.targets.cost import LAUNCH_MS, estimate_ms
+from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, KernelOperand, ListedKernel
 
 _NAMES_IN_A_MESSAGE = 8
 
@@ -169,7 +169,12 @@ def _in_fp16_ms(context: DiagnosticContext, launch: Launch) -> float:
         constants=halved(kernel.constants),
         outputs=halved(kernel.outputs),
     )
-    return context.launches.gpu.estimate_ms(kernel.bytes_moved, launch.multiply_adds)
+    cached = launch.cached * _passed_bytes(kernel) / max(_passed_bytes(launch.kernel), 1)
+    return estimate_ms(context.launches.gpu, kernel.bytes_moved, launch.multiply_adds, cached=cached)
+
+
+def _passed_bytes(kernel: ListedKernel) -> int:
+    return sum(one.bytes for one in (*kernel.inputs, *kernel.outputs))
 
 
 def _only_quantizing_needs(context: DiagnosticContext, launch: Launch) -> bool:
