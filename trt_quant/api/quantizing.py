@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
+from trt_quant.api.compiling import compile
 from trt_quant.checkpoints.sources import is_causal_model
 from trt_quant.checkpoints.writing import with_saving
 from trt_quant.common.context import isolated
 from trt_quant.common.files import FilePath, check_writable
-from trt_quant.common.quiet import warn
+from trt_quant.common.gpu import CPU, device_of
+from trt_quant.common.progress import hidden_progress
+from trt_quant.common.quiet import quiet, warn
 from trt_quant.data.batches import Batch, each_batch, without_labels
 from trt_quant.data.calibration import batches_for, stand_in_batches, with_text_field
 from trt_quant.data.padding import tokens_of
@@ -26,10 +31,15 @@ from trt_quant.quantization.calibration import random_tokens
 from trt_quant.quantization.pipeline import quantize_model
 from trt_quant.quantization.recipe import AUTO, Recipe, check_tokenizer
 from trt_quant.quantization.search import Budget
+from trt_quant.quantization.timing import NoKernels
 from trt_quant.quantization.weights import find_weights
+from trt_quant.report.kernels import Kernel
 from trt_quant.signature.recording import record_calls
 from trt_quant.signature.shapes import Shapes
 from trt_quant.targets.toolchain import TargetSpec
+
+if TYPE_CHECKING:
+    from trt_quant.api.compiled import CompiledModule
 
 _MOST_BATCHES = 512
 # GPTQ needs several tokens for each input channel, and gains little from more.
@@ -50,6 +60,8 @@ def quantize(
     tokenizer: Any = None,
     text_field: str | None = None,
     device: torch.device | str | int | None = None,
+    ignore: Iterable[str] | None = None,
+    group_size: int | None = None,
 ) -> nn.Module:
     """Return a quantized copy of a float model, which runs in PyTorch and compiles.
 
@@ -62,7 +74,7 @@ def quantize(
             dict of them; texts; or the `Path` of a file or folder, as for ``--calibration``. Or a function
             that runs the pipeline around the model: each call that the model gets, such as each timestep's,
             is a batch. Weights are rounded better with data, and activations need it.
-        target: As for `compile`. Only forms that have a kernel there are chosen.
+        target: As for `compile`. Only forms that have a kernel there are chosen, and "auto" is timed for it.
         metric: Gets a trial model and returns a score, where higher is better. The layers that hurt it
             most then keep more bits than the recipe says.
         min_score: The lowest score to accept.
@@ -72,6 +84,8 @@ def quantize(
         text_field: For records: the field with the text. Dots lead into nested ones, as in "translation.en".
         device: Where to calibrate and round. The default is the model's GPU, or else the current one, or else
             the CPU. The result is always on the model's own device.
+        ignore: The modules to leave in float, by their paths or the ends of those. ``*`` is a wildcard.
+        group_size: For "int4" and "auto": how many INT4 weights share a scale. 32, 64 (the default) or 128.
 
     Raises:
         TrtQuantError: With the module or batch, the cause and the remedy. The model is never changed.
@@ -80,17 +94,24 @@ def quantize(
     if callable(data) and not isinstance(data, Iterable) and isinstance(model, nn.Module):
         data = record_calls(model, data, type(model).__name__)
     data = with_text_field(data, text_field)
-    request = Recipe.parse(
-        "" if recipe is None else recipe, data, min_sqnr_db, metric=metric, min_score=min_score, device=device
-    )
+    more = {"metric": metric, "min_score": min_score, "device": device}
+    request = Recipe.parse("" if recipe is None else recipe, data, min_sqnr_db, ignore, group_size, **more)
     decoding = isinstance(model, nn.Module) and is_causal_model(unwrap(model))
     return quantize_by(model, request and dataclasses.replace(request, decoding=decoding), target, tokenizer)
 
 
 def quantize_by(
-    model: Any, recipe: Recipe | None, target: TargetSpec, tokenizer: Any = None, shapes: Shapes | None = None
+    model: Any,
+    recipe: Recipe | None,
+    target: TargetSpec,
+    tokenizer: Any = None,
+    shapes: Shapes | None = None,
+    build: Callable[..., CompiledModule] | None = None,
 ) -> Any:
-    """Quantize the model as the recipe says, if there is one. `shapes` are for random inputs."""
+    """Quantize the model as the recipe says, if there is one. `shapes` are for random inputs.
+
+    `build` compiles a model with more settings, as the result will be. The default is for a typical batch.
+    """
     if recipe is None:
         return model
     with isolated(lock=False):
@@ -115,7 +136,32 @@ def quantize_by(
                 and (not batches or is_causal_model(ready))
             )
             extra = random_tokens(ready) if wants_more else []
-    return with_saving(quantize_model(model, recipe, target, batches, extra))
+    # A decoding step is bound by its weights' bytes, and stand-in data has no real shapes.
+    is_timed = recipe.format == AUTO and recipe.data is not None and not recipe.decoding
+    kernels = functools.partial(_kernels, build or _for_typical(batches, target)) if is_timed else None
+    return with_saving(quantize_model(model, recipe, target, batches, extra, kernels))
+
+
+def _for_typical(batches: list[Batch], target: TargetSpec) -> Callable[..., CompiledModule]:
+    """Return a function that compiles a model for the batch of median size."""
+
+    def size(batch: Batch) -> int:
+        return sum(leaf.numel() for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor))
+
+    typical = sorted(batches, key=size)[len(batches) // 2]
+    return lambda model, **how: compile(model, *typical.to(device_of(model) or CPU), target=target, **how)
+
+
+def _kernels(build: Callable[..., CompiledModule], model: nn.Module) -> list[Kernel]:
+    try:
+        with hidden_progress(), quiet() as warnings:
+            report = build(model, cache_built_engines=False, compare_fp16=False, require_native=False).report
+            warnings.clear()
+    except TrtQuantError as error:
+        raise NoKernels(error.cause) from error
+    if report.cost is None:
+        raise NoKernels("the builder lists no kernels")
+    return report.kernels
 
 
 def autoquant(

@@ -48,9 +48,13 @@ def compile_source(model: Any, shapes: Shapes, recipe: Recipe | None, **how: Any
     """Quantize and compile a model for its default inputs, or those that `shapes` describes."""
     # First, so that a mistake shows before a long search, and the inputs keep the checkpoint's type.
     arguments = inputs_for(model, shapes)
+
+    def build(trial: Any, **changes: Any) -> CompiledModule:
+        return _compile_with(trial, arguments, how | changes)
+
     with reporting_faults("quantize"):
-        quantized = quantize_by(model, recipe, how.get("target"), shapes=shapes)
-    compiled = _compile_with(quantized, arguments, how)
+        quantized = quantize_by(model, recipe, how.get("target"), shapes=shapes, build=build)
+    compiled = build(quantized)
     if "input_ids" not in artifact_of(compiled).main.signature.arguments or not hasattr(model, "config"):
         return compiled
     # For the server's embeddings. A model that needs none should not warn of it.

@@ -7,12 +7,14 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 LOGGER = logging.getLogger("trt_quant.progress")
 
 _Item = TypeVar("_Item")
 _SECONDS_BETWEEN_DETAILS = 30
+_IS_SHOWN = ContextVar("progress_is_shown", default=True)
 
 
 class Progress:
@@ -28,7 +30,7 @@ class Progress:
     def stage(self, name: str) -> Iterator[None]:
         started, previous, self._stage = time.perf_counter(), self._stage, self._prefix + name
         with contextlib.ExitStack() as stack:
-            if sys.stderr is not None and sys.stderr.isatty():
+            if _IS_SHOWN.get() and sys.stderr is not None and sys.stderr.isatty():
                 self._display = stack.enter_context(_display())
                 self._display.add_task(self._stage, total=None)
             elif self._stage != previous:
@@ -47,7 +49,18 @@ class Progress:
 
     def _log(self, text: str) -> None:
         self._last_logged = time.perf_counter()
-        LOGGER.info("%s", text)
+        if _IS_SHOWN.get():
+            LOGGER.info("%s", text)
+
+
+@contextlib.contextmanager
+def hidden_progress() -> Iterator[None]:
+    """Show nothing of a job that is a step of another."""
+    token = _IS_SHOWN.set(False)
+    try:
+        yield
+    finally:
+        _IS_SHOWN.reset(token)
 
 
 def track(progress: Progress, items: Sequence[_Item], noun: str) -> Iterator[_Item]:

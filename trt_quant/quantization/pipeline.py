@@ -23,6 +23,7 @@ from trt_quant.quantization import half_precision, schemes
 from trt_quant.quantization.boundaries import convert_parts_and_methods
 from trt_quant.quantization.calibration import Calibration, LayerGroup
 from trt_quant.quantization.devices import compute_device
+from trt_quant.quantization.fastest import fastest_choice
 from trt_quant.quantization.folding import FoldTargets
 from trt_quant.quantization.legacy import quantize_linear_layers
 from trt_quant.quantization.recipe import AUTO, WEIGHTS_ONLY, WITH_ACTIVATIONS, Recipe
@@ -31,15 +32,16 @@ from trt_quant.quantization.search import Budget, Choice, Search
 from trt_quant.quantization.sensitivity import sensitivities
 from trt_quant.quantization.solver import QuantizedGroup, Solver
 from trt_quant.quantization.state import apply_state, with_checksums
+from trt_quant.quantization.timing import ListKernels, NoKernels, Timer
 from trt_quant.quantization.usage import Usage
-from trt_quant.quantization.weights import Weight, copy_model, find_weights
+from trt_quant.quantization.weights import Weight, copy_model, find_weights, with_ignored
 from trt_quant.targets import capabilities
 from trt_quant.targets.toolchain import TargetSpec, Toolchain, parse_targets
 
 _CHECKED_BATCHES = 1
 # Casting to 16 bits may add half as much noise as quantizing did, or any noise 50 dB below the signal.
 _SHARE_OF_NOISE, _NEGLIGIBLE_NOISE = 0.5, 1e-5
-_CAST_MARGIN_DB, _CAST_DB_FOR_A_METRIC = 6, 30
+_CAST_DB_FOR_A_METRIC = 30
 _RUINED_DB = 3.0
 # The estimate of time can't resolve smaller gains, so they are not worth any noise.
 _MIN_SPEEDUP = 1.02
@@ -53,18 +55,19 @@ def quantize_model(
     target: TargetSpec = None,
     batches: Sequence[Batch] = (),
     extra: Sequence[Batch] = (),
+    list_kernels: ListKernels | None = None,
 ) -> nn.Module:
     """Return a quantized copy.
 
     `batches` are the recipe's data, or stand in for data that it lacks. `extra` ones only add to the
-    calibration statistics, and are not measured on.
+    calibration statistics, and are not measured on. With `list_kernels`, "auto" is judged by real builds.
     """
     if recipe.as_torchao:
         scheme = SCHEMES[recipe.format]
         name = "int4/32" if recipe.format == "int4" else scheme.weight_format
         return quantize_linear_layers(model, name, per_token_inputs=scheme.quantizes_input)
     with isolated(lock=False):
-        return _Job(model, recipe, target, batches or extra, extra if batches else ()).run()
+        return _Job(model, recipe, target, batches or extra, extra if batches else (), list_kernels).run()
 
 
 class _Job:
@@ -75,8 +78,10 @@ class _Job:
         target: TargetSpec,
         batches: Sequence[Batch],
         extra: Sequence[Batch],
+        list_kernels: ListKernels | None,
     ) -> None:
-        self.weights = find_weights(model)
+        self.list_kernels = list_kernels
+        self.weights = with_ignored(find_weights(model), recipe.ignore)
         self.model, self.recipe, self.batches, self.extra = unwrap(model), recipe, batches, extra
         self.budget = (
             Budget.read(recipe.min_sqnr_db, recipe.metric, recipe.min_score) if recipe.has_budget else None
@@ -91,6 +96,11 @@ class _Job:
         self.dtype: torch.dtype | None = None
         self.candidates: dict[LayerGroup, list[QuantizedGroup]] = {}
         self.times: dict[QuantizedGroup, float] = {}
+        # While a model decodes, its encoder has run already, on all its rows at once.
+        has_encoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        self.in_encoder = (
+            set(self.model.get_encoder().parameters()) if has_encoder and recipe.decoding else ()
+        )
 
     def run(self) -> nn.Module:
         if self.budget is not None:
@@ -127,25 +137,34 @@ class _Job:
 
     def _solve(self, groups: Iterable[LayerGroup], targets: Callable[[], FoldTargets] | None = None) -> None:
         """Smooth all the groups before rounding any: a later one's scales may need room in an earlier one."""
-        solvers = {Solver(group, self.device): self._schemes(group) for group in groups}
+        solvers: dict[Solver, list[Scheme]] = {}
+        for group in groups:
+            allowed = self._schemes(group)
+            # For "auto" each scheme is smoothed as in its own recipe. A fallback keeps the recipe's scales.
+            for own in [[scheme] for scheme in allowed] if self.recipe.format == AUTO else [allowed]:
+                solvers[Solver(group, self.device)] = own
         for solver, allowed in solvers.items():
             if targets and solver.may_smooth(allowed[0]):
                 _smooth(solver, solvers, targets())
-        for solver, allowed in solvers.items():
+        for group, same in itertools.groupby(solvers, lambda solver: solver.group):
+            found = [solver.solve(scheme) for solver in same for scheme in solvers[solver]]
             # The statistics take most of the memory.
-            group = dataclasses.replace(solver.group, statistics=None)
-            self.candidates[group] = [solver.solve(scheme) for scheme in allowed]
+            self.candidates[dataclasses.replace(group, statistics=None)] = found
             if self.budget is not None:
-                self.times.update(zip(self.candidates[group], self._costs(group, allowed), strict=True))
+                self.times.update(zip(found, self._costs(group, [one.scheme for one in found]), strict=True))
 
     def _schemes(self, group: LayerGroup) -> list[Scheme]:
-        allowed = schemes.candidates(
-            group, self.recipe.format, self.toolchain, weights_only=self.weights_only
-        )
-        if self.recipe.format == AUTO:
-            in_float = self._time(group, FLOAT)
-            return [scheme for scheme in allowed if scheme == FLOAT or self._time(group, scheme) < in_float]
-        return allowed if self.budget else allowed[:1]
+        allowed = [
+            schemes.with_group_size(scheme, self.recipe.group_size)
+            for scheme in schemes.candidates(
+                group, self.recipe.format, self.toolchain, weights_only=self.weights_only
+            )
+        ]
+        if self.recipe.format != AUTO:
+            return allowed if self.budget else allowed[:1]
+        # A build will show what a scheme adds around the layer, so only the layer's own kernel must gain.
+        time = functools.partial(self._time, group, alone=self.list_kernels is not None)
+        return [scheme for scheme in allowed if scheme == FLOAT or time(scheme) < time(FLOAT)]
 
     def _costs(self, group: LayerGroup, allowed: Sequence[Scheme]) -> list[float]:
         times = [self._time(group, scheme) for scheme in allowed]
@@ -154,13 +173,13 @@ class _Job:
         # Each fallback must cost more, so that a named recipe is left only for the budget's sake.
         return list(itertools.accumulate(times, lambda before, own: max(own, before * _MIN_SPEEDUP**2)))
 
-    def _time(self, group: LayerGroup, scheme: Scheme) -> float:
+    def _time(self, group: LayerGroup, scheme: Scheme, *, alone: bool = False) -> float:
         assert self.toolchain is not None
         # Stand-in data doesn't show the real batch size, so assume the one that suits weight-only formats.
         decoding = self.recipe.decoding or self.recipe.data is None
-        return schemes.estimate_ms(
-            group, scheme, self.toolchain, len(self.batches) + len(self.extra), decoding=decoding
-        )
+        decoding &= group.weights[0].parameter not in self.in_encoder
+        batches = len(self.batches) + len(self.extra)
+        return schemes.estimate_ms(group, scheme, self.toolchain, batches, decoding=decoding, alone=alone)
 
     def _state(self, choice: Choice) -> QuantizationState:
         return QuantizationState(
@@ -200,12 +219,11 @@ class _Job:
             self.dtype = half_precision.choose_type(self.model, self.peak.value, find_flaw)
 
     def _search(self, budget: Budget, gains: dict[Weight, float], baseline: Baseline | None) -> Choice:
-        # Cast to 16 bits only if that alone stays well above the budget.
-        least_db = (
-            _CAST_DB_FOR_A_METRIC if budget.min_sqnr_db is None else budget.min_sqnr_db + _CAST_MARGIN_DB
-        )
+        is_auto = self.recipe.format == AUTO
+        # 16 bits gain more than any format does, so they may take the whole budget.
+        least_db = _CAST_DB_FOR_A_METRIC if budget.min_sqnr_db is None else budget.min_sqnr_db
         self._choose_type(10 ** (-least_db / 10), budget)
-        return Search(
+        search = Search(
             cost=self.times.__getitem__,
             noise=lambda one: one.error * sum(gains.get(weight, 1.0) for weight in one.weights),
             build=self._trial,
@@ -214,13 +232,41 @@ class _Job:
             progress=self.progress,
             min_gain=_MIN_SPEEDUP,
             most_refined=_MOST_REFINED_GROUPS,
-        ).run(list(self.candidates.values()))
+            may_stay_float=is_auto and self.dtype is not None,
+        )
+        choice = self._choose(search, list(self.candidates.values()))
+        if is_auto and self.toolchain and all(one.is_float for one in choice):
+            where = f"with {self.toolchain.name} on the {self.toolchain.gpu.name}"
+            warn(f"no layer should be faster quantized {where}, within {budget.describe()}. All stay float.")
+        return choice
+
+    def _choose(self, search: Search, candidates: list[list[QuantizedGroup]]) -> Choice:
+        if self.list_kernels is None or all(one.is_float for group in candidates for one in group):
+            return search.run(candidates)
+        assert self.calibration is not None
+        timer = Timer(
+            self.calibration.model,
+            self.batches[0],
+            lambda choice: apply_state(self._state(choice), self.model, self.weights),
+            self.list_kernels,
+        )
+        try:
+            return fastest_choice(search, candidates, timer)
+        except NoKernels as error:
+            warn(f"'auto' chose by the layers' sizes alone, since no trial engine could be built: {error}")
+            return search.run(candidates)
 
     def _check_coverage(self) -> None:
         """Say which layers the recipe could not reach, and refuse if that is all of them."""
         name, toolchain = self.recipe.format, self.toolchain
         if adapted := [weight.name for weight in self.weights if weight.is_adapted]:
             warn(f"{abridged(adapted)} stay float under their adapter. Merge it first to quantize them.")
+        if all(weight.is_ignored for weight in self.weights):
+            raise TrtQuantError(
+                "`ignore` leaves no weight to quantize",
+                where=type(self.model).__name__,
+                remedy="Name fewer modules, or compile the float model.",
+            )
         if toolchain is None:
             return
         where = f"{toolchain.name} on sm{toolchain.oldest}"
@@ -232,9 +278,7 @@ class _Job:
             and capabilities.missing_kernel("int8", "convolution", toolchain)
         )
         is_all_float = all(scheme == FLOAT for scheme in firsts.values())
-        if is_all_float and name == AUTO:
-            warn(f"no layer should be faster quantized with {where}, so all stay float.")
-        elif is_all_float:
+        if is_all_float and name != AUTO:
             remedy = "Use w8a8-fp8 from sm89 on, or compile" if missing else "Compile"
             raise TrtQuantError(
                 f"none of its layers has a kernel for {name} with {where}",

@@ -14,6 +14,7 @@ AUTO = "auto"
 WEIGHTS_ONLY = ("int8", "fp8", "int4", "nvfp4")
 WITH_ACTIVATIONS = ("w8a8", "w8a8-fp8", "w4a4-nvfp4")
 CHOICES = (*WEIGHTS_ONLY, *WITH_ACTIVATIONS, AUTO)
+GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Recipe:
         as_torchao: Whether to quantize only ``nn.Linear`` layers, bit for bit as torchao does.
         decoding: Whether the engine will be tuned for one token at a time.
         device: Where to calibrate and round, as the user gave it.
+        ignore: Patterns of the paths of modules that stay float.
+        group_size: How many INT4 weights share a scale, if the user chose.
     """
 
     format: str
@@ -37,6 +40,8 @@ class Recipe:
     as_torchao: bool = False
     decoding: bool = False
     device: Any = None
+    ignore: tuple[str, ...] = ()
+    group_size: int | None = None
 
     @property
     def has_budget(self) -> bool:
@@ -45,7 +50,13 @@ class Recipe:
 
     @classmethod
     def parse(
-        cls, quantize: Any, calibration: Any = None, min_sqnr_db: Any = None, **more: Any
+        cls,
+        quantize: Any,
+        calibration: Any = None,
+        min_sqnr_db: Any = None,
+        ignore: Any = None,
+        group_size: Any = None,
+        **more: Any,
     ) -> Recipe | None:
         """Check the options; None if nothing is to be quantized."""
         name = quantize.strip().lower() if isinstance(quantize, str) else quantize
@@ -55,9 +66,18 @@ class Recipe:
                 where="quantize",
                 remedy=f"Choose among {', '.join(CHOICES)}.",
             )
-        if name is None and calibration is not None:
+        for option, value in (("calibration", calibration), ("ignore", ignore or None)):
+            if name is None and value is not None:
+                raise TrtQuantError(
+                    f"{option} applies only to quantizing", remedy="Give a recipe, or leave it out."
+                )
+        if group_size is not None and name not in ("int4", AUTO):
             raise TrtQuantError(
-                "calibration applies only to quantizing", remedy="Give a recipe, or leave it out."
+                "a group size applies only to the recipes 'int4' and 'auto'", remedy="Leave it out."
+            )
+        if group_size is not None and (type(group_size) is not int or group_size not in GROUP_SIZES):
+            raise TrtQuantError(
+                f"the group size is {group_size!r:.40}", remedy="TensorRT has kernels for 32, 64 and 128."
             )
         if name != AUTO and min_sqnr_db is not None:
             raise TrtQuantError(
@@ -72,7 +92,17 @@ class Recipe:
                 remedy="Pass texts or batches that are like the real inputs (--calibration).",
             )
         check_data(calibration)
+        more |= {"ignore": _patterns(ignore), "group_size": group_size}
         return None if name is None else cls(name, calibration, min_sqnr_db, **more)
+
+
+def _patterns(given: Any) -> tuple[str, ...]:
+    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if given is not None and not all(isinstance(one, str) and one for one in patterns):
+        raise TrtQuantError(
+            f"`ignore` is {given!r:.40}", remedy='Pass paths of modules, as in ["lm_head", "*.gate"].'
+        )
+    return () if given is None else patterns
 
 
 def check_data(data: Any) -> None:

@@ -83,6 +83,10 @@ def candidates(
     return [*(scheme for scheme in wanted if _has_kernel(group, scheme, toolchain)), FLOAT]
 
 
+def with_group_size(scheme: Scheme, size: int | None) -> Scheme:
+    return Scheme(f"int4/{size}") if size and scheme == SCHEMES["int4"] else scheme
+
+
 def _has_kernel(group: LayerGroup, scheme: Scheme, toolchain: Toolchain) -> bool:
     """Whether the target has a kernel that reads the group's packed weights directly."""
     return capabilities.has_type(scheme.format.family, toolchain.oldest, toolchain.rtx) and not any(
@@ -109,11 +113,18 @@ def _lacks_kernel(group: LayerGroup, index: int, scheme: Scheme, toolchain: Tool
 
 
 def estimate_ms(
-    group: LayerGroup, scheme: Scheme, toolchain: Toolchain, batches: int, *, decoding: bool
+    group: LayerGroup,
+    scheme: Scheme,
+    toolchain: Toolchain,
+    batches: int,
+    *,
+    decoding: bool,
+    alone: bool = False,
 ) -> float:
-    """Estimate the group's time in one call of the model, from the data sheet that `report.cost` uses.
+    """Estimate the group's time in one call of the model, with no build.
 
-    The launch that every scheme needs is left out. When `decoding`, each matmul has one row.
+    The launch that every scheme needs is left out. When `decoding`, each matmul has one row. `alone`
+    leaves out what a format adds to the kernels around the layer.
     """
     kernel_ms, first = functools.partial(cost.estimate_ms, toolchain.gpu), group.weights[0]
     values = sum(weight.parameter.numel() for weight in group.weights)
@@ -131,7 +142,7 @@ def estimate_ms(
     precision = scheme.format.element.name if scheme.quantizes_input else "float16"
     input_bytes = inputs * (_bytes_for_each_value(scheme) if scheme.quantizes_input else 2)
     time = kernel_ms(stored + input_bytes + 2 * outputs, rows * values, precision) - LAUNCH_MS
-    if scheme != FLOAT:
+    if scheme != FLOAT and not alone:
         kind = (
             "convolution" if first.kind != "matrix" else "matmul" if scheme.quantizes_input else "weight-only"
         )
@@ -140,9 +151,9 @@ def estimate_ms(
             time += kernel_ms(4 * outputs)
         else:
             time += kernel_ms(4 * outputs * _EXTRA_TRIPS[kind]) - LAUNCH_MS
-    if scheme.quantizes_input and group.usage.reads_argument:
+    if scheme.quantizes_input and group.usage.reads_argument and not alone:
         time += kernel_ms(2 * inputs + input_bytes)
-    return time * (calls / batches if calls else 1) + storage_ms
+    return time * (calls / batches if calls else 1) + (0 if alone else storage_ms)
 
 
 def _bytes_for_each_value(scheme: Scheme) -> float:

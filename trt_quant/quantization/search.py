@@ -95,6 +95,7 @@ class Search:
         build: Returns a model to measure a choice on.
         min_gain: A less accurate candidate must be cheaper by this factor.
         most_refined: With a metric, how many groups are also tried one at a time. None means all.
+        may_stay_float: Whether all float is an answer, and not an error, if nothing else meets the budget.
     """
 
     cost: Callable[[QuantizedGroup], float]
@@ -105,6 +106,7 @@ class Search:
     progress: Progress
     min_gain: float = 1.0
     most_refined: int | None = None
+    may_stay_float: bool = False
 
     def run(self, candidates: Sequence[Sequence[QuantizedGroup]]) -> Choice:
         options = [self._options(group) for group in candidates]
@@ -114,7 +116,7 @@ class Search:
         choice = self._bisect(options)
         if self.budget.metric is not None:
             choice = self._refine(choice, options)
-        if all(one.is_float for one in choice):
+        if all(one.is_float for one in choice) and not self.may_stay_float:
             raise self._out_of_reach(options)
         return choice
 

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import dataclasses
+import fnmatch
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.common.context import EXCLUSIVE
+from trt_quant.common.quiet import warn
+from trt_quant.common.text import did_you_mean
 from trt_quant.detection import detect
 from trt_quant.detection.borrowing import rescales_its_weights, unwrap
 from trt_quant.detection.experts.routed import is_experts, projections_of
@@ -40,6 +46,7 @@ class Weight:
         is_head: Whether it computes the model's logits or other final output.
         is_router: Whether it chooses among experts.
         is_adapted: Whether PEFT adds an adapter to the parameter itself, which must then stay one.
+        is_ignored: Whether the user wants it in float.
     """
 
     name: str
@@ -53,10 +60,11 @@ class Weight:
     groups: int = 1
     is_router: bool = False
     is_adapted: bool = False
+    is_ignored: bool = False
 
     @property
     def stays_float(self) -> bool:
-        return self.is_router or self.is_adapted
+        return self.is_router or self.is_adapted or self.is_ignored
 
     @property
     def path(self) -> str:
@@ -123,6 +131,24 @@ def find_weights(model: nn.Module) -> list[Weight]:
             remedy="Pass the model itself, in FP32, FP16 or BF16, and not an exported graph.",
         )
     return weights
+
+
+def with_ignored(weights: Sequence[Weight], patterns: Sequence[str]) -> list[Weight]:
+    """Mark the weights within the modules that the patterns name, by their whole paths or their ends."""
+    names: dict[str, set[Weight]] = defaultdict(set)
+    for weight in weights:
+        for holder in weight.holders:
+            parts = clean_path(".".join(holder)).lstrip(".").split(".")
+            for start, end in itertools.combinations(range(len(parts) + 1), 2):
+                names[".".join(parts[start:end])].add(weight)
+    ignored: set[Weight] = set()
+    for pattern in patterns:
+        matching = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        if not matching:
+            hint = did_you_mean(pattern, names) or "Give a module's path or its end, with * as a wildcard."
+            warn(f"`ignore` has {pattern!r:.80}, which names no module with a weight to quantize. {hint}")
+        ignored.update(*(names[name] for name in matching))
+    return [dataclasses.replace(weight, is_ignored=weight in ignored) for weight in weights]
 
 
 def _adapted_parameters(model: nn.Module) -> set[Tensor]:
