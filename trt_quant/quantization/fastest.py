@@ -23,7 +23,7 @@ def fastest_choice(search: Search, candidates: Sequence[Sequence[QuantizedGroup]
     """
     schemes = dict.fromkeys(one.scheme for group in candidates for one in group if not one.is_float)
     in_float, *uniform = (_throughout(candidates, scheme) for scheme in (FLOAT, *schemes))
-    costs = {}
+    costs: dict[QuantizedGroup, float] = {}
     # Float is last, so that a group that stays float has its time among float neighbours.
     for choice in (*uniform, in_float):
         search.progress.detail("building trial engines")

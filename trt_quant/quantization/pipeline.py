@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -96,11 +97,7 @@ class _Job:
         self.dtype: torch.dtype | None = None
         self.candidates: dict[LayerGroup, list[QuantizedGroup]] = {}
         self.times: dict[QuantizedGroup, float] = {}
-        # While a model decodes, its encoder has run already, on all its rows at once.
-        has_encoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        self.in_encoder = (
-            set(self.model.get_encoder().parameters()) if has_encoder and recipe.decoding else ()
-        )
+        self.in_encoder = _encoder_parameters(self.model) if recipe.decoding else set()
 
     def run(self) -> nn.Module:
         if self.budget is not None:
@@ -294,6 +291,12 @@ class _Job:
         if unseen and name in WITH_ACTIVATIONS:
             names = abridged([weight.name for weight in unseen])
             warn(f"the data never calls {names} as a layer, so their inputs stay float.")
+
+
+def _encoder_parameters(model: Any) -> set[nn.Parameter]:
+    """Return those of an encoder, which runs on all its rows at once before the model decodes."""
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return set(model.get_encoder().parameters()) if has_encoder else set()
 
 
 def _smooth(solver: Solver, solvers: Mapping[Solver, Sequence[Scheme]], targets: FoldTargets) -> None:

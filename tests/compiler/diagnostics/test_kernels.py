@@ -1,12 +1,14 @@
 """The report's kernels and cost, against arithmetic on the shapes."""
 
 import json
+import re
 import subprocess
 import sys
 import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import trt_quant
@@ -31,8 +33,8 @@ def test_a_kernel_has_its_layer_types_bytes_and_time():
     assert (kernel.input_types, sorted(kernel.weight_types)) == (["float16"], ["float16", "int4"])
     moved = 2 * 8 * (1024 + 2048) + 2048 * (1024 // 2 + 2 * 8)
     assert kernel.bytes_moved == pytest.approx(moved, abs=16)
-    # An L40S moves 864 GB a second, and a launch counts as 3 microseconds.
-    assert report.cost.estimated_ms == pytest.approx(0.003 + moved / 864e6, rel=1e-4)
+    # An L40S sustains 80% of 864 GB a second, and a launch counts as 3 microseconds.
+    assert report.cost.estimated_ms == pytest.approx(0.003 + moved / (0.8 * 864e6), rel=1e-4)
     assert (report.cost.launches, report.cost.bytes_moved, report.cost.gpu) == (1, kernel.bytes_moved, "L40S")
     assert report.layers[0].precision == "fp16"
 
@@ -42,7 +44,7 @@ def test_many_rows_are_bound_by_arithmetic():
     model = with_modelopt(mlp(4096, 4096, dtype=x.dtype), "INT8_DEFAULT", x)
     report = build(model, trt_quant.Input((8192, 4096), dtype=x.dtype), target="sm80").report
     (matmul,) = (kernel for kernel in report.kernels if kernel.kind == "matmul")
-    assert matmul.estimated_ms == pytest.approx(0.003 + 2 * 8192 * 4096**2 / 624e9)
+    assert matmul.estimated_ms == pytest.approx(0.003 + 2 * 8192 * 4096**2 / (0.65 * 624e9), rel=1e-3)
     assert report.layers[0].precision == "int8"
 
 
@@ -151,3 +153,28 @@ def test_a_16_bit_model_is_not_told_to_become_one_where_lowering_upcasts():
     report = build(layer, half(4, 256), target="sm89").report
     assert [one.mode for one in report.layers] == ["weight_only"]
     assert "fp32_remainder" not in [one.kind for one in report.advice]
+
+
+def vit():
+    config = transformers.ViTConfig(
+        hidden_size=128, num_attention_heads=2, intermediate_size=512, num_hidden_layers=1, image_size=128
+    )
+    config.num_labels = 100
+    return transformers.ViTForImageClassification(config).eval()
+
+
+@pytest.mark.slow_except("w8a8")
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [("w8a8", "kernels between the layers.*'auto'"), ("int8", r"in FP32\. Compile with enabled_precisions")],
+    ids=["w8a8", "int8"],
+)
+def test_the_warning_names_a_cause_as_large_as_the_loss(recipe, cause):
+    model = trt_quant.quantize(vit(), recipe, [torch.randn(2, 3, 128, 128)], target="sm89")
+    with pytest.warns(TrtQuantWarning) as caught:
+        compiled = trt_quant.compile(model, [trt_quant.Input((512, 3, 128, 128))], target="sm89")
+    (text,) = (str(one.message) for one in caught if "no faster" in str(one.message))
+    assert re.search(cause, text)
+    assert "classifier" not in text
+    if recipe == "w8a8":
+        assert compiled.report.advice == []

@@ -13,6 +13,7 @@ from trt_quant.common.text import format_bytes
 from trt_quant.compiler.diagnostics import reporting
 from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.compiler.diagnostics.modes import unfit_attention
+from trt_quant.compiler.diagnostics.slowness import TO_16_BITS
 from trt_quant.ir import dataflow
 from trt_quant.ir.graph import fake_of, module_path
 from trt_quant.ir.marks import Decision, marks
@@ -24,8 +25,9 @@ from trt_quant.targets import limits
 from trt_quant.targets.quirks import Quirk
 from trt_quant.targets.toolchain import Toolchain
 
-_TO_16_BITS = "Convert the model to FP16 or BF16 before quantizing it."
 _FLOAT_ATTENTION = "Leave its query, key and value in FP16 or BF16."
+_IN_FLOAT = "Leave it in float: `quantize` takes its path in `ignore`."
+_BOTH_OR_NEITHER = "Quantize its input too. If that must stay float, name the layer in `ignore`."
 _SYMMETRIC = (
     "Give both operands one symmetric 8-bit format, per tensor for the input and per output channel for the "
     "weight, or quantize only the weight."
@@ -40,15 +42,25 @@ _REMEDIES = {  # The kind of advice and the change, for each reason to be emulat
         "unfused_attention",
         "Pass quantize_attention=True, or leave its query, key and value in float.",
     ),
-    Cause.FP32_ATTENTION: ("unfused_attention", _TO_16_BITS),
+    Cause.FP32_ATTENTION: ("unfused_attention", TO_16_BITS),
     **dict.fromkeys(
         (Cause.HEAD_SIZE, Cause.LONG_SEQUENCE, Cause.SHORT_SEQUENCE), ("unfused_attention", _FLOAT_ATTENTION)
     ),
     **dict.fromkeys(_NARROW, ("narrow_layer", "Leave it in float.")),
+    # The formats are right already.
+    **dict.fromkeys(
+        (
+            *(Cause.FLOAT_KERNEL, Cause.WEIGHT_ON_THE_LEFT, Cause.WEIGHT_NOT_A_MATRIX, Cause.COMPUTED_KERNEL),
+            *(Cause.ASSEMBLED_INPUT, Cause.RESHAPED_OPERAND),
+        ),
+        ("emulated", _IN_FLOAT),
+    ),
+    Cause.RUN_TIME_SCALE: ("emulated", "Calibrate a static scale for its input."),
 }
 
 _KERNEL = b"__global__"
 _TOLERANCE = 1.25
+_LEAST_SHARE = 0.05
 # Below this many rows the builder stores a matmul's bias, and a norm's weights after it, once for each row.
 _SPREAD_ROWS, _SPREAD_COPIES = 512, 3
 
@@ -112,10 +124,14 @@ def lone_operands(context: DiagnosticContext) -> Iterator[Advice]:
     for node, layer in context.in_mode("weight_only"):
         # A matmul of few rows is memory-bound, so a smaller weight is the whole gain.
         is_short = layer.kind != "convolution" and rows_of(context, node) < limits.COMPUTE_BOUND_ROWS
-        # A recipe that quantizes activations leaves a language model's head and experts weight-only.
-        if not is_short or (context.flow.layers and not context.is_decoding):
-            problem = "Only its weight is quantized, which saves bytes but no arithmetic."
-            change = "For speed, quantize its input and its weight to the same format: INT8, FP8 or NVFP4."
+        problem = "Only its weight is quantized, which saves bytes but no arithmetic."
+        if context.flow.layers:
+            # Such recipes leave a head and experts weight-only, which matters only with much of the work.
+            is_large = context.multiply_adds(node) >= _LEAST_SHARE * context.work
+            if is_large and not (is_short and context.is_decoding):
+                yield from context.advice(node, "one_operand", problem, _BOTH_OR_NEITHER)
+        elif not is_short:
+            change = "For speed, quantize its input too, as the recipes w8a8 and w8a8-fp8 do."
             yield from context.advice(node, "one_operand", problem, change)
 
 
@@ -158,9 +174,8 @@ def unfused_attention(context: DiagnosticContext) -> Iterator[Advice]:
 def fp32_remainder(context: DiagnosticContext) -> Iterator[Advice]:
     if not (context.flow.layers or context.has_packed_weights):
         return
-    types = {getattr(fake_of(node), "dtype", None) for node in context.flow.depths}
-    is_all_fp32 = types.isdisjoint((torch.float16, torch.bfloat16))
-    change = _TO_16_BITS if is_all_fp32 else "Run it in 16 bits like the rest, unless it needs the precision."
+    is_all_fp32 = context.is_all_fp32
+    change = TO_16_BITS if is_all_fp32 else "Run it in 16 bits like the rest, unless it needs the precision."
     for node, layer in context.in_mode("float", "weight_only", "emulated"):
         # The type in the user's model counts, since lowering upcasts some 16-bit layers.
         if node not in context.flow.layers and layer.weight.dtype == torch.float32:
@@ -170,12 +185,14 @@ def fp32_remainder(context: DiagnosticContext) -> Iterator[Advice]:
         for node in context.flow.depths:
             if operator_of(node).endswith(("layer_norm", "group_norm", "rms_norm", "softmax")):
                 problem = "A norm or softmax reads and writes FP32 between the quantized layers."
-                yield from context.advice(node, "fp32_remainder", problem, _TO_16_BITS)
+                yield from context.advice(node, "fp32_remainder", problem, TO_16_BITS)
 
 
 def float_skips(context: DiagnosticContext) -> Iterator[Advice]:
     for residual in context.flow.residuals():
-        if not context.is_quantizer(_origin(residual.skip, through_selections=True)):
+        # A skip with a layer of its own is read by nothing else, and so is stored once.
+        is_shared = any(len(node.users) > 1 for node in (residual.skip, _origin(residual.skip)))
+        if is_shared and not context.is_quantizer(_origin(residual.skip, through_selections=True)):
             yield from context.advice(
                 residual.add,
                 "float_skip",
@@ -238,7 +255,11 @@ def _origin(node: fx.Node, *, through_selections: bool = False) -> fx.Node:
 
 
 def wide_weights(context: DiagnosticContext) -> Iterator[Advice]:
-    if not context.has_packed_weights:
+    layers = (layer for found in context.decisions.values() for layer in found)
+    names = {layer.weight.name for layer in layers if layer.weight.format and layer.mode != "native"}
+    has_floats = bool(names - {"int8", "int4"})
+    # TensorRT-RTX widens no integers. A plan also grows with constants that are spread over a fixed batch.
+    if not context.has_packed_weights or (context.toolchain.rtx and not has_floats):
         return
     size, weights = sum(map(len, context.plans)), reporting.weight_bytes(context.graph)
     kernels = sum(plan.count(_KERNEL) + 1 for plan in context.plans)
@@ -256,7 +277,7 @@ def wide_weights(context: DiagnosticContext) -> Iterator[Advice]:
             sum(map(context.multiply_adds, packed)) / max(sum(map(context.multiply_adds, context.layers)), 1),
             f"Some weights are stored wide: the plan takes {format_bytes(size)}, where the packed weights "
             f"and the kernels explain {format_bytes(explained)}.",
-            "Try INT8 weights with a scale for each channel, or a newer TensorRT.",
+            "Try INT8 or INT4 weights, or a newer TensorRT." if has_floats else "Try a newer TensorRT.",
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
@@ -29,6 +30,7 @@ class DiagnosticContext:
     Attributes:
         layers: A decision for each convolution, matmul and attention. Of merged layers, it has the first.
         flow: Its `layers` are those with two quantized operands.
+        is_all_fp32: Whether the model computes in FP32, and nowhere in 16 bits.
     """
 
     def __init__(
@@ -52,7 +54,9 @@ class DiagnosticContext:
             for node, layer in self.layers.items()
             if layer.mode in ("native", "emulated") and layer.input and layer.input.format
         }
-        self._work = sum(map(self.multiply_adds, self.layers)) or 1
+        types = {getattr(fake_of(node), "dtype", None) for node in self.flow.depths}
+        self.is_all_fp32 = types.isdisjoint((torch.float16, torch.bfloat16))
+        self.work = sum(map(self.multiply_adds, self.layers)) or 1
 
     def is_quantizer(self, node: fx.Node) -> bool:
         return Quantizer.of(self.graph, node) is not None
@@ -96,7 +100,7 @@ class DiagnosticContext:
         `slowed` defaults to the node.
         """
         slowed = [node] if slowed is None else slowed
-        share, estimated_ms = sum(map(self.multiply_adds, slowed)) / self._work, self.estimate_ms(*slowed)
+        share, estimated_ms = sum(map(self.multiply_adds, slowed)) / self.work, self.estimate_ms(*slowed)
         parts = {one.module: one.multiply_adds or 1 for one in self.decisions.get(node, ())} or {
             module_path(node): 1
         }

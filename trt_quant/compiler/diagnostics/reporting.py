@@ -1,4 +1,4 @@
-"""Collects the report from the lowered graph, and warns if the engine is no faster than FP16."""
+"""Collects the report from the lowered graph, and warns of what makes the engine slow."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.compiler.diagnostics.context import DiagnosticContext
-from trt_quant.compiler.diagnostics.launches import Launch, Launches, total
+from trt_quant.compiler.diagnostics.launches import Launches, total
+from trt_quant.compiler.diagnostics.slowness import explain_loss, no_faster_than_fp16
 from trt_quant.compiler.partition import Partition
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.graph import Graph, fake_of, module_path
 from trt_quant.ir.marks import Decision, Precision
-from trt_quant.ir.operators import ACTIVATIONS, ARITHMETIC, MOVES, operator_of
 from trt_quant.report import Fallback, LayerReport
 from trt_quant.report.kernels import Cost
 from trt_quant.report.layer import Advice, Omission
@@ -26,13 +25,8 @@ from trt_quant.report.memory import Memory
 from trt_quant.report.report import Report
 from trt_quant.report.text import group_advice
 from trt_quant.runtime.program import Block
-from trt_quant.targets.cost import LAUNCH_MS, estimate_ms
-from trt_quant.upstream.kernel_list import FLOAT_TYPES, PACKED_TYPES, KernelOperand, ListedKernel
 
 _NAMES_IN_A_MESSAGE = 8
-
-# What a float convolution or matmul does in its own kernel, or what only quantizing needs.
-_FUSED_OR_GONE = MOVES | ARITHMETIC | ACTIVATIONS | {"neg", "abs", "round", "amax", "amin", "where", "eq"}
 
 
 def as_row(decision: Decision, precision: str | None) -> LayerReport:
@@ -112,20 +106,11 @@ def check(
     if (fp16_ms := no_faster_than_fp16(context, fp16_cost)) and (cost := context.launches.cost):
         sentences.append(
             f"The engine should be no faster than FP16: an estimated {cost.estimated_ms:.3g} ms against "
-            f"{fp16_ms:.3g} ms, on the {cost.gpu}. {'' if lost else _first_change(context, advice)}".rstrip()
+            f"{fp16_ms:.3g} ms, on the {cost.gpu}."
         )
+        sentences += [] if lost else [explain_loss(context, advice, cost.estimated_ms - fp16_ms)]
     if sentences:
         warn(" ".join(sentences))
-
-
-def _first_change(context: DiagnosticContext, advice: Sequence[Advice]) -> str:
-    """Return what to change for speed: the advice with the most estimated time, if there is any."""
-    if advice:
-        entry, _, _, names = group_advice(advice)[0]
-        return f"{abridged(names)}: {entry.problem} {entry.change}"
-    if context.flow.layers:
-        return "At these shapes, quantizing activations costs more than it saves. Quantize only the weights."
-    return "At these shapes the weights are a small part of the work. Keep FP16, unless memory is short."
 
 
 def _by_reason(layers: Sequence[Decision], most: int | None) -> str:
@@ -134,74 +119,6 @@ def _by_reason(layers: Sequence[Decision], most: int | None) -> str:
         names = list(dict.fromkeys(one.module or "(model)" for one in layers if one.reason == reason))
         causes.append(f"{abridged(names, most or len(names))}: {reason}")
     return "; ".join(causes)
-
-
-def no_faster_than_fp16(context: DiagnosticContext, fp16_cost: Cost | None) -> float | None:
-    """Return FP16's estimated time, if the model is quantized and its engines are no faster."""
-    launches, cost = context.launches, context.launches.cost
-    if cost is None or not (context.has_packed_weights or context.flow.layers):
-        return None
-    if fp16_cost is None:
-        times = [
-            _in_fp16_ms(context, launch)
-            for launch in launches.all
-            if not _only_quantizing_needs(context, launch)
-        ]
-        fp16_ms, count = sum(times), len(times)
-    else:
-        fp16_ms, count = fp16_cost.estimated_ms, fp16_cost.launches
-    # A model that is nearly all launches is too small for any format to matter.
-    matters = fp16_ms - count * LAUNCH_MS > LAUNCH_MS
-    return fp16_ms if matters and cost.estimated_ms >= fp16_ms * (1 - 1e-9) else None
-
-
-def _in_fp16_ms(context: DiagnosticContext, launch: Launch) -> float:
-    def halved(operands: Sequence[KernelOperand]) -> tuple[KernelOperand, ...]:
-        return tuple(
-            one._replace(type="float16") if one.type in (*PACKED_TYPES, *FLOAT_TYPES) else one
-            for one in operands
-        )
-
-    kernel = launch.kernel
-    kernel = dataclasses.replace(
-        kernel,
-        inputs=halved(kernel.inputs),
-        constants=halved(kernel.constants),
-        outputs=halved(kernel.outputs),
-    )
-    cached = launch.cached * _passed_bytes(kernel) / max(_passed_bytes(launch.kernel), 1)
-    return estimate_ms(context.launches.gpu, kernel.bytes_moved, launch.multiply_adds, cached=cached)
-
-
-def _passed_bytes(kernel: ListedKernel) -> int:
-    return sum(one.bytes for one in (*kernel.inputs, *kernel.outputs))
-
-
-def _only_quantizing_needs(context: DiagnosticContext, launch: Launch) -> bool:
-    """Whether the FP16 engine would have no such kernel."""
-    if launch.layers or not launch.nodes:
-        return False
-
-    def is_quantization(node: fx.Node) -> bool:
-        return node.target is DEQUANTIZE or context.is_quantizer(node)
-
-    def is_epilogue(node: fx.Node) -> bool:
-        name = operator_of(node)
-        return node in context.decisions or name in _FUSED_OR_GONE or "batch_norm" in name
-
-    # Attention needs its heads laid out in any format, and a gate has two inputs.
-    is_layout = any(operator_of(node) == "permute" for node in launch.nodes)
-    is_gate = any(
-        operator_of(node) == "mul" and len(context.flow.activations(node)) > 1 and not _is_scaling(node)
-        for node in launch.nodes
-    )
-    return not (is_layout or is_gate) and all(
-        is_quantization(node) or is_epilogue(node) for node in launch.nodes
-    )
-
-
-def _is_scaling(product: fx.Node) -> bool:
-    return len({str(fake_of(operand).shape) for operand in product.all_input_nodes}) > 1
 
 
 def join_reports(before: Report, after: Report) -> Report:
