@@ -10,28 +10,29 @@ from tests.helpers.pretrained import SENTENCES
 from tests.helpers.support import Function, build, decibels, mlp
 from tests.quantization.test_quantize import families
 from trt_quant import TrtQuantError, TrtQuantWarning, evaluate, quantize
+from trt_quant.api.quantizing import quantize_by
+from trt_quant.quantization.recipe import Recipe
 
 
-def branches(*gains, shifts, width):
-    """Parallel layers, each as important to the output as its gain. Those with one shift share an input."""
+def branches(*gains, width=128):
+    """Parallel layers with inputs of their own, each as important to the output as its gain."""
     layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in gains)
-
-    def forward(self, x):
-        parts = zip(gains, self.layers, shifts, strict=True)
-        return sum(gain * layer(x + shift) for gain, layer, shift in parts)
-
-    return Function(forward, layers=layers).half()
+    return Function(
+        lambda self, x: sum(gain * layer(x + 0) for gain, layer in zip(gains, self.layers, strict=True)),
+        layers=layers,
+    )
 
 
 def test_the_layers_that_matter_most_stay_wider():
-    model, x = branches(1000, 30, 1, shifts=(0, 0.01, 0.02), width=1024), torch.randn(8, 1, 1024).half()
-    small = quantize(model, "auto", list(x), target="sm89", min_sqnr_db=60)
+    """With no trial builds, as for a decoding step. They would keep layers this small in float."""
+    model, x = branches(1000, 30, 1).half(), torch.randn(8, 1, 128).half()
+    small = quantize_by(model, Recipe("auto", list(x), min_sqnr_db=60, decoding=True), "sm89")
     assert families(small) == {"layers.1": "int8", "layers.2": "int4"}
     assert decibels(model(x), small(x)) >= 60
 
 
 def test_auto_leaves_layers_float_whose_formats_would_add_a_launch():
-    model, x = branches(1, 1, 1, shifts=(0, 0, 0), width=128), torch.randn(1, 128).half()
+    model, x = branches(1, 1, 1).half(), torch.randn(1, 128).half()
     plain, packed = (build(one, x, target="sm89").report.cost for one in (model, quantize(model, "int8")))
     assert packed.launches > plain.launches
     with pytest.warns(TrtQuantWarning, match="no layer should be faster"):

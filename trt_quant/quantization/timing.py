@@ -80,7 +80,7 @@ def _sharing(kernels: Sequence[Kernel], owners: Mapping[str, QuantizedGroup]) ->
     """Return the groups that share each kernel's time: those that it computes, or else those around it."""
     computed = [
         list(dict.fromkeys(owners[name] for name in kernel.layers if name in owners))
-        if kernel.kind in ("matmul", "convolution")
+        if kernel.multiply_adds and kernel.kind != "attention"
         else []
         for kernel in kernels
     ]
