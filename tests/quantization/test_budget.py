@@ -36,7 +36,7 @@ def test_auto_leaves_layers_float_whose_formats_would_add_a_launch():
     plain, packed = (build(one, x, target="sm89").report.cost for one in (model, quantize(model, "int8")))
     assert packed.launches > plain.launches
     with pytest.warns(TrtQuantWarning, match="no layer should be faster"):
-        assert families(quantize(model, "auto", [x], target="sm89")) == {}
+        assert families(quantize(model, "auto", [x], target="sm89", min_sqnr_db=35)) == {}
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from trt_quant.common.progress import Progress, track
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
 from trt_quant.data.batches import Batch
+from trt_quant.data.running import float_type_of
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import MissingFormatError, TrtQuantError
 from trt_quant.formats.state import QuantizationState
@@ -159,9 +160,14 @@ class _Job:
         ]
         if self.recipe.format != AUTO:
             return allowed if self.budget else allowed[:1]
-        # A build will show what a scheme adds around the layer, so only the layer's own kernel must gain.
-        time = functools.partial(self._time, group, alone=self.list_kernels is not None)
-        return [scheme for scheme in allowed if scheme == FLOAT or time(scheme) < time(FLOAT)]
+        # Builds judge any 8-bit scheme. 4 bits take long to round, so the layer's own kernel must gain.
+        is_built = self.list_kernels is not None
+        time = functools.partial(self._time, group, alone=is_built)
+        return [
+            one
+            for one in allowed
+            if one == FLOAT or (is_built and one.format.element.bits == 8) or time(one) < time(FLOAT)
+        ]
 
     def _costs(self, group: LayerGroup, allowed: Sequence[Scheme]) -> list[float]:
         times = [self._time(group, scheme) for scheme in allowed]
@@ -229,7 +235,7 @@ class _Job:
             progress=self.progress,
             min_gain=_MIN_SPEEDUP,
             most_refined=_MOST_REFINED_GROUPS,
-            may_stay_float=is_auto and self.dtype is not None,
+            may_stay_float=is_auto and (self.dtype or float_type_of(self.model)) in half_precision.HALF_TYPES,
         )
         choice = self._choose(search, list(self.candidates.values()))
         if is_auto and self.toolchain and all(one.is_float for one in choice):
