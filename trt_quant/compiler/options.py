@@ -16,10 +16,13 @@ from torch.export import ExportedProgram
 from trt_quant.common.gpu import device_of
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import class_name, did_you_mean
+from trt_quant.compiler.precision import Autocast, warn_of_unused_formats
+from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.targets.toolchain import TargetSpec, Toolchain
-from trt_quant.upstream.settings import for_architectures, make_settings
+from trt_quant.upstream.registry import third_party_passes
+from trt_quant.upstream.settings import for_architectures, in_current_terms, make_settings
 from trt_quant.upstream.toolchain import choose_toolchain
 
 _SWITCHES = {"quantize_attention": False, "compare_fp16": False, "gemv": True}
@@ -71,6 +74,7 @@ class Options:
         lora_modules: The ends of the paths of the layers that such an adapter may change.
         upstream: Torch-TensorRT's ``CompilationSettings``.
         dump_folder: Where to write the graph after each pass.
+        autocast: The 16-bit type to compute an FP32 model in, if any.
         token_inputs: For a decoding step, the inputs whose last axis counts tokens. The engine gets a second
             optimization profile, in which that is 1.
     """
@@ -87,20 +91,24 @@ class Options:
     upstream: Any
     cache: CacheSettings
     dump_folder: Path | None
+    autocast: Autocast | None = None
     token_inputs: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, target: TargetSpec = None, require_native: bool = False, **settings: Any) -> Options:
+        settings = in_current_terms(settings)
         cache = CacheSettings.take_from(settings)
         torch_modules = _take_names(settings, "torch_executed_modules")
         quantize_attention, compare_fp16, gemv = (_take_switch(settings, name) for name in _SWITCHES)
         lora = _take_lora(settings)
+        autocast = Autocast.take_from(settings)
         upstream = make_settings(
             settings,
             also_known=(
                 *_SWITCHES,
                 "lora_rank",
                 "lora_modules",
+                "enabled_precisions",
                 "target",
                 "require_native",
                 "dynamic_shapes",
@@ -126,6 +134,7 @@ class Options:
             # A hit would run no pass, and leave nothing to dump.
             dataclasses.replace(cache, reads=False) if dump else cache,
             Path(dump).expanduser() if dump else None,
+            autocast,
         )
 
     @classmethod
@@ -136,6 +145,13 @@ class Options:
             arguments["device"] = device
         options = cls.parse(**arguments)
         options._warn_of_unknown_modules(model)
+        if arguments.get("enabled_precisions") and not detect(model):
+            warn_of_unused_formats(arguments["enabled_precisions"])
+        if skipped := third_party_passes():
+            warn(
+                f"the lowering passes that are registered with Torch-TensorRT ({', '.join(skipped)}) do not "
+                "run, since trt_quant lowers the graph itself. Apply them to an exported program, and compile that."
+            )
         return options
 
     def _warn_of_unknown_modules(self, model: object) -> None:

@@ -23,7 +23,7 @@ from trt_quant.runtime.artifact import MAIN
 from trt_quant.signature.probe import Probe
 from trt_quant.verification.comparing import run_trial
 from trt_quant.verification.recording import EagerRun, record
-from trt_quant.verification.reference import rounded_softmaxes
+from trt_quant.verification.reference import Roundings
 
 _TOKENS = 4
 _MOST_ROWS = 4
@@ -86,10 +86,10 @@ def check_decoding(
     artifact = runner.artifact.replace(programs={MAIN: runner.artifact.main})
     windows = inspect_model(model, runner.max_length).windows
     reference, steps = _WithOwnCache(model, any(windows)), _Steps(runner, given, windows)
-    softmaxes = rounded_softmaxes(artifact.report)
+    roundings = Roundings.of(artifact)
     first = steps.prefill([0])
     every = {probe for engine in artifact.engines for probe in engine.probes}
-    ours, theirs = (record(one, (), first, every, softmaxes=softmaxes) for one in (step, reference))
+    ours, theirs = (record(one, (), first, every, roundings=roundings) for one in (step, reference))
     # A value for each key, such as a score, is laid out by each cache in its own way.
     probes = {p for p in ours.values.keys() & theirs.values if ours.values[p].shape == theirs.values[p].shape}
 
@@ -108,10 +108,10 @@ def check_decoding(
     steps.learn_from(theirs.output)
     for lengths in steps.edges():
         prefill = steps.prefill(lengths)
-        recording = record(reference, (), prefill, probes, softmaxes=softmaxes)
+        recording = record(reference, (), prefill, probes, roundings=roundings)
         yield check(prefill, recording), prefill
         decode = steps.decode(prefill, recording.output)
-        yield check(decode, record(reference, (), decode, probes, softmaxes=softmaxes)), decode
+        yield check(decode, record(reference, (), decode, probes, roundings=roundings)), decode
 
 
 class _Steps:

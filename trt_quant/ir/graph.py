@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from trt_quant.ir.marks import Decision, add_probes, marks
+from trt_quant.ir.marks import Decision, add_probes, mark, marks
 from trt_quant.ir.operators import aten
 
 _LOWERED = "trt_quant"
@@ -111,6 +111,8 @@ class Graph:
         node.meta["val"] = fake
         if self._origin is not None:
             node.meta["nn_module_stack"] = self._origin.meta.get("nn_module_stack")
+            if (origin := marks(self._origin)).in_fp32:
+                mark(node, in_fp32=True, unbounded=origin.unbounded)
         return node
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:

@@ -92,6 +92,8 @@ class Marks:
         routed: It is a step of a mixture of experts, which shuffles the tokens and then restores their order.
         exposed: It is an output of its engine though nothing reads it, which fixes its layout in memory.
         for_gemv: On a matmul of a decoding step: what the user must change for it to be a product and a sum.
+        in_fp32: Autocasting must leave the call, and those that it is decomposed into, in FP32.
+        unbounded: Its result may be too large for 16 bits, too.
     """
 
     probes: tuple[Probe, ...] = ()
@@ -105,6 +107,8 @@ class Marks:
     routed: bool = False
     exposed: bool = False
     for_gemv: tuple[str, ...] = ()
+    in_fp32: bool = False
+    unbounded: bool = False
 
     @property
     def decision(self) -> Decision | None:

@@ -15,6 +15,10 @@ import trt_quant.upstream.loading  # noqa: F401
 # isort: split
 from torch_tensorrt.dynamo.conversion import _ConverterRegistry as upstream
 from torch_tensorrt.dynamo.lowering import get_decompositions
+from torch_tensorrt.dynamo.lowering.passes._aten_lowering_pass import (
+    ATEN_POST_LOWERING_PASSES,
+    ATEN_PRE_LOWERING_PASSES,
+)
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
@@ -85,6 +89,16 @@ def third_party_converters() -> list[tuple[str, Any]]:
         for target, entries in upstream.DYNAMO_ATEN_CONVERTERS.items()
         for entry in entries
         if is_third_party(entry)
+    ]
+
+
+def third_party_passes() -> list[str]:
+    """Return the names of the lowering passes that the user has added to Torch-TensorRT's."""
+    return [
+        getattr(one, "__name__", repr(one))
+        for manager in (ATEN_PRE_LOWERING_PASSES, ATEN_POST_LOWERING_PASSES)
+        for one in manager.passes
+        if not str(getattr(one, "__module__", "")).startswith("torch_tensorrt.")
     ]
 
 

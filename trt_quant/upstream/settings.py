@@ -87,27 +87,57 @@ _IGNORED_BY_RTX = (
 )
 # Released programs pass these out of range, so such a number warns and does not raise.
 _IGNORED_OUT_OF_RANGE = ("l2_limit_for_tiling", "max_aux_streams", "min_block_size", "optimization_level")
-_TYPES = "An engine has the model's own types: cast or quantize the model instead."
-_RETIRED = {
-    "calibrator": "TensorRT no longer calibrates. Quantize the model first, with trt_quant.quantize().",
-    "enabled_precisions": _TYPES,
-    "use_explicit_typing": _TYPES,
+# Torch-TensorRT once had these. Each with the values that say what happens anyway, and what to do instead.
+_RETIRED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "debug": ((False,), "Set the `trt_quant` logger to DEBUG, or TRT_QUANT_DUMP to a folder."),
+    "use_explicit_typing": ((True,), "Types are always explicit. For 16 bits, pass enabled_precisions."),
+    "use_python_runtime": ((False,), "Torch-TensorRT chooses its runtime by itself."),
+    "output_format": ((), "The result is a module. To write it, call its save() or export()."),
+    "calibrator": ((None,), "TensorRT no longer calibrates."),
 }
+_RENAMED = {"truncate_long_and_double": "truncate_double"}
+_OPPOSITES = dict.fromkeys(("refit", "make_refitable", "make_refittable"), "immutable_weights")
+# All of these give a module that computes the same. We always use torch.export.
+_FRONT_ENDS = ("default", "dynamo")
+_OTHER_FRONT_ENDS = ("torch_compile", "ts", "torchscript", "fx")
 # Ignoring one of these would give the caller something else than was asked for.
 _REFUSED_WHEN_ON = {
+    "calibrator": "TensorRT no longer calibrates. Quantize the model first, with trt_quant.quantize().",
     "dryrun": "Compile, and read the report.",
-    "enable_autocast": _TYPES,
     "enable_resource_partitioning": "Split the model with torch_executed_ops or torch_executed_modules.",
     "strip_engine_weights": "The weights are packed for one plan, and can't be refitted from the model.",
     "use_distributed_mode_trace": "Compile each rank's part on its own.",
 }
+_NO_CALIBRATION = "What stays in FP32 is decided from the graph. Add to it with autocast_excluded_nodes."
 # By a part of the setting's name.
 _WHY_IGNORED = {
-    "autocast": _TYPES,
+    "autocast_calibration": _NO_CALIBRATION,
+    "autocast_max": _NO_CALIBRATION,
+    "autocast": "Set enable_autocast=True too.",
     "dla_": "Engines are built for the GPU, never for a DLA.",
     "partition": "trt_quant has its own partitioner.",
     "target_compute_capabilities": "Name them in `target`.",
 }
+
+
+def in_current_terms(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings without `ir`, and with each retired one dropped or under its new name."""
+    settings = dict(given)
+    if (front_end := settings.pop("ir", "default")) in _OTHER_FRONT_ENDS:
+        warn(f"the setting 'ir' has no effect. The model is compiled as with 'dynamo', not {front_end!r}.")
+    elif front_end not in _FRONT_ENDS:
+        raise TrtQuantError(f"the setting 'ir' can't be {front_end!r:.60}", remedy="Leave it out.")
+    for old, new in (_RENAMED | _OPPOSITES).items():
+        if old in settings:
+            value = not settings.pop(old) if old in _OPPOSITES else settings.pop(old)
+            if settings.setdefault(new, value) != value:
+                raise TrtQuantError(f"the settings {old!r} and {new!r} disagree", remedy=f"Keep only {new!r}.")
+            warn(f"the setting {old!r} is retired, and is taken as {new}={value!r}.")
+    for name, (harmless, instead) in _RETIRED.items():
+        if name in settings and not (name in _REFUSED_WHEN_ON and settings[name]):
+            if settings.pop(name) not in harmless:
+                warn(f"the setting {name!r} is retired, and has no effect. {instead}")
+    return settings
 
 
 def make_settings(given: Mapping[str, Any], also_known: Sequence[str] = ()) -> Any:
@@ -127,7 +157,7 @@ def make_settings(given: Mapping[str, Any], also_known: Sequence[str] = ()) -> A
         if not _asks_for_nothing(name, given[name]):
             warn(f"the setting {name!r} has no effect. {why}")
     given = {name: value for name, value in given.items() if name not in ignored or name in ALWAYS_SO}
-    operators = {name for one in given.get("torch_executed_ops") or () for name in _overloads(one)}
+    operators = {name for one in given.get("torch_executed_ops") or () for name in overloads(one)}
     changed = {"device": _gpu(given.get("device")), "torch_executed_ops": operators}
     # Stock leaves blocks of under five operators to PyTorch, where a quantized layer would run in float.
     return CompilationSettings(**{"min_block_size": 1, **given, **changed})
@@ -148,9 +178,8 @@ def defaults() -> dict[str, Any]:
 
 
 def _check(name: str, value: Any, also_known: Sequence[str]) -> None:
-    if name in _RETIRED or (name in _REFUSED_WHEN_ON and value):
-        remedy = (_RETIRED | _REFUSED_WHEN_ON)[name]
-        raise TrtQuantError(f"the setting {name!r} is not supported", remedy=remedy)
+    if name in _REFUSED_WHEN_ON and value:
+        raise TrtQuantError(f"the setting {name!r} is not supported", remedy=_REFUSED_WHEN_ON[name])
     if name not in defaults():
         hint = did_you_mean(name, [*defaults(), *also_known]) or "See the settings in docs/compiling.md."
         raise TrtQuantError(f"{name!r} is no setting of Torch-TensorRT", remedy=hint)
@@ -202,20 +231,20 @@ def _gpu(given: Any) -> Any:
     return device
 
 
-def _overloads(operator: Any) -> list[Any]:
-    """Return what an entry of ``torch_executed_ops`` names: for ``aten.relu``, all its overloads."""
+def overloads(operator: Any, setting: str = "torch_executed_ops") -> list[Any]:
+    """Return what an entry of a list of operators names: for ``aten.relu``, all its overloads."""
     if isinstance(operator, str) and operator.startswith("torch.ops."):
         found: Any = torch.ops
         for name in operator.split(".")[2:]:
             found = getattr(found, name, None)
         if found is None and operator.startswith("torch.ops.aten."):
             warn(
-                f"torch_executed_ops has {operator!r:.80}, which is no operator. "
+                f"{setting} has {operator!r:.80}, which is no operator. "
                 "Name it as in 'torch.ops.aten.relu.default'."
             )
         operator = operator if found is None else found
     elif isinstance(operator, str) and operator.startswith("aten."):
-        return _overloads(f"torch.ops.{operator}")
+        return overloads(f"torch.ops.{operator}", setting)
     if isinstance(operator, torch._ops.OpOverloadPacket):
         return [getattr(operator, overload) for overload in operator.overloads()]
     return [operator]

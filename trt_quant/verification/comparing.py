@@ -28,7 +28,7 @@ from trt_quant.verification.recording import (
     record,
     record_export_branches,
 )
-from trt_quant.verification.reference import rounded_softmaxes
+from trt_quant.verification.reference import Roundings
 from trt_quant.verification.replaying import Output, Place, Replay, outputs_by_keys
 from trt_quant.verification.sizes import Resizer
 
@@ -60,7 +60,7 @@ def compare(
     probes = list(dict.fromkeys(probe for engine in artifact.engines for probe in engine.probes))
     normalized = [] if float_model is None else [after_batch_norm(probe) for probe in probes]
     recording = record(
-        model, args, kwargs, {*probes, *normalized}, softmaxes=rounded_softmaxes(artifact.report)
+        model, args, kwargs, {*probes, *normalized}, roundings=Roundings.of(artifact)
     )
     losses = {}
     if float_model is not None:
@@ -114,7 +114,7 @@ def _try_other_sizes(
         shapes = resizer.describe(sizes)
         args, kwargs = signature.as_call(repair(signature.arguments_from(resizer.resize(sizes))))
         try:
-            recording = record(model, args, kwargs, set(probes), softmaxes=rounded_softmaxes(artifact.report))
+            recording = record(model, args, kwargs, set(probes), roundings=Roundings.of(artifact))
         except Exception as error:  # The resized values may be invalid, as an index beyond a smaller size is.
             skipped.append(f"{shapes}: the model fails there ({first_line(error):.120})")
             continue
@@ -181,7 +181,7 @@ def run_trial(
 
     def on_the_branches_of_export() -> Trial | None:
         values = record_export_branches(
-            model, args, kwargs, probes, recording, rounded_softmaxes(artifact.report)
+            model, args, kwargs, probes, recording, Roundings.of(artifact)
         )
         return compare(values) if values else None
 

@@ -21,14 +21,14 @@ from trt_quant.detection import detect, sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.detection.source import Source
 from trt_quant.errors import TrtQuantError
-from trt_quant.formats.element import Element
 from trt_quant.ir.graph import clean_path, module_path
 from trt_quant.ir.operators import kind_of
 from trt_quant.signature.probe import LINEAR_INPUT, MODULE_INPUT, Probe
 from trt_quant.upstream.torch_patches import pretending_to_export
-from trt_quant.verification.reference import attend_with_rounded_softmax, full_precision, stable_topk
+from trt_quant.verification.reference import Roundings, attend_with_rounded_softmax, full_precision, round_softmax, stable_topk
 
 _RANKED_KINDS = ("matmul", "convolution", "attention", "embedding")
+_INPUT_KINDS = (MODULE_INPUT, LINEAR_INPUT, "quantizer")
 
 _REMEDY = "Pass the model as it was before it was quantized."
 
@@ -47,16 +47,16 @@ def record(
     kwargs: Mapping[str, Any],
     wanted: Collection[Probe],
     imposed: Mapping[Probe, Tensor] | None = None,
-    softmaxes: Mapping[Probe, Element] | None = None,
+    roundings: Roundings | None = None,
 ) -> EagerRun:
     """Run the model and copy its `wanted` values to the CPU.
 
-    Layers in `imposed` return the given result, and attentions in `softmaxes` round their softmax.
+    Layers in `imposed` return the given result, and `roundings` are applied.
     """
     module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
     with borrowed(module) as module, contextlib.ExitStack() as contexts, torch.no_grad():
         sources = sources_of(model)
-        recorder = _Recorder(sources, wanted, imposed or {}, softmaxes or {})
+        recorder = _Recorder(sources, wanted, imposed or {}, roundings or Roundings())
         contexts.enter_context(torch.compiler.set_stance("force_eager"))
         contexts.enter_context(full_precision())
         for source in sources:
@@ -82,7 +82,7 @@ def record_export_branches(
     kwargs: Mapping[str, Any],
     wanted: Collection[Probe],
     eager: EagerRun,
-    softmaxes: Mapping[Probe, Element],
+    roundings: Roundings,
 ) -> dict[Probe, Tensor] | None:
     """Return the probes' values for a model that runs other layers while it is exported; None for any other.
 
@@ -105,7 +105,7 @@ def record_export_branches(
             if p[:2] not in differing
             and not (p.kind == MODULE_INPUT and p.module.rpartition(".")[0] in parents)
         }
-        return record(model, args, kwargs, set(wanted), kept, softmaxes).values | kept
+        return record(model, args, kwargs, set(wanted), kept, roundings).values | kept
 
 
 def after_batch_norm(layer: Probe) -> Probe:
@@ -119,7 +119,7 @@ class _Recorder(TorchFunctionMode):
         sources: Sequence[Source],
         wanted: Collection[Probe],
         imposed: Mapping[Probe, Tensor],
-        softmaxes: Mapping[Probe, Element],
+        roundings: Roundings,
     ) -> None:
         super().__init__()
         self.values: dict[Probe, Tensor] = {}
@@ -127,13 +127,14 @@ class _Recorder(TorchFunctionMode):
         self._sources = sources
         self._wanted = wanted
         self._imposed = imposed
-        self._softmaxes = softmaxes
+        self._roundings = roundings
         self.counts: Counter[tuple[str, str]] = Counter()
         self._places = WeakTensorKeyDictionary()
 
-    def enter(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def enter(self, path: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         self.paths.append(path)
-        self.keep(MODULE_INPUT, args[0] if args else None)
+        first = self.keep(MODULE_INPUT, args[0] if args else None)
+        return (first, *args[1:]) if args else args
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         self.paths.pop()
@@ -142,8 +143,12 @@ class _Recorder(TorchFunctionMode):
         """Note the current module's next value of this kind, and return the value to go on with."""
         probe = self._next_probe(kind)
         self.counts[probe[:2]] += 1
-        if probe in self._imposed:
+        if probe in self._imposed and kind not in _INPUT_KINDS:
             value = self._imposed[probe].to(value.device, copy=True)
+        elif probe in self._roundings.types and getattr(value, "dtype", None) == torch.float32:
+            rounded = value.to(self._roundings.types[probe]).float()
+            # An overflow is the engine's fault, and must show.
+            value = torch.where(rounded.isinf(), value, rounded)
         if kind in ("matmul", "convolution") and isinstance(value, Tensor):
             self._places[value] = probe
         self._store(probe, value)
@@ -164,12 +169,20 @@ class _Recorder(TorchFunctionMode):
                 return redispatch_function(function, types, args, kwargs)
         if getattr(function, "__name__", "").partition(".")[0] == "topk" and "out" not in kwargs:
             return stable_topk(*args, **kwargs)
+        element = self._roundings.softmaxes.get(self._next_probe(kind or ""))
         if kind == "quantizer":
-            self.keep(kind, args[0])
+            args = (self.keep(kind, args[0]), *args[1:])
+        elif function is torch.nn.functional.linear and args:
+            args = (self.keep(LINEAR_INPUT, args[0]), *args[1:])
         elif function is torch.nn.functional.linear:
-            self.keep(LINEAR_INPUT, args[0] if args else kwargs["input"])
-        elif kind == "attention" and (element := self._softmaxes.get(self._next_probe(kind))):
+            kwargs = {**kwargs, "input": self.keep(LINEAR_INPUT, kwargs["input"])}
+        elif element and kind == "attention":
             return self.keep(kind, attend_with_rounded_softmax(element, *args, **kwargs))
+        elif element:
+            leaves, structure = pytree.tree_flatten(args)
+            first = next(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
+            leaves[first] = round_softmax(element, leaves[first])
+            args = structure.unflatten(leaves)
         results = (source.run_for_verification(function, args, kwargs) for source in self._sources)
         result = next((result for result in results if result is not NotImplemented), NotImplemented)
         if result is NotImplemented:

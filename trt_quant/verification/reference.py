@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_quant.formats.element import ELEMENTS, Element
+from trt_quant.formats.element import ELEMENTS, FP8, INT8, Element
 from trt_quant.report.report import Report
+from trt_quant.runtime.artifact import Artifact
 from trt_quant.signature.probe import Probe
+from trt_quant.simulator import Network
 
 _cudnn: Any = torch.backends.cudnn
 _mkldnn: Any = torch.backends.mkldnn
@@ -63,8 +66,33 @@ def stable_topk(
     return torch.return_types.topk((values, indices))
 
 
-def rounded_softmaxes(report: Report) -> dict[Probe, Element]:
-    """Return the attentions whose softmax the engines quantize, with each one's type."""
+@dataclass(frozen=True)
+class Roundings:
+    """Where the engines round and the model does not. The model's run is made to round there too.
+
+    Attributes:
+        softmaxes: The attentions whose softmax is quantized. One that is written out is its second matmul.
+        types: The probes that a network holds in 16 bits. Unless an FP32 model's quantizer gets the same
+            rounded input, some of its values land on the neighbouring step.
+    """
+
+    softmaxes: Mapping[Probe, Element] = field(default_factory=dict)
+    types: Mapping[Probe, torch.dtype] = field(default_factory=dict)
+
+    @staticmethod
+    def of(artifact: Artifact) -> Roundings:
+        softmaxes, types = _reported_softmaxes(artifact.report), {}
+        for engine in artifact.engines:
+            network = engine.kept_network()
+            for probe, name in engine.probes.items():
+                if network.tensors[name].dtype in ("float16", "bfloat16"):
+                    types[probe] = network.tensors[name].torch_dtype
+                if probe.kind == "matmul" and (element := _softmax_type(network, name)):
+                    softmaxes[probe] = element
+        return Roundings(softmaxes, types)
+
+
+def _reported_softmaxes(report: Report) -> dict[Probe, Element]:
     calls: dict[str, itertools.count[int]] = defaultdict(itertools.count)
     types = {
         Probe(layer.name, "attention", next(calls[layer.name])): layer.softmax_type
@@ -72,6 +100,22 @@ def rounded_softmaxes(report: Report) -> dict[Probe, Element]:
         if layer.kind == "attention"
     }
     return {probe: ELEMENTS[name] for probe, name in types.items() if name}
+
+
+def _softmax_type(network: Network, name: str) -> Element | None:
+    """Return the type of the softmax, if the tensor is the result of an attention that quantizes it."""
+    layer = network.producer(name)
+    while layer is not None and layer.kind in ("shuffle", "cast", "elementwise"):
+        layer = network.producer(str(layer.inputs[0]))
+    # Its fifth input is the softmax's scale.
+    if layer is None or layer.kind != "attention" or not any(layer.inputs[4:5]):
+        return None
+    return FP8 if layer.attributes["normalization_quantize_to_type"] != "int8" else INT8
+
+
+def round_softmax(element: Element, weights: Tensor) -> Tensor:
+    """Quantize attention's weights, with 1 as the element type's largest value."""
+    return (element.round(weights.float() * element.high) / element.high).to(weights.dtype)
 
 
 def attend_with_rounded_softmax(
@@ -85,7 +129,7 @@ def attend_with_rounded_softmax(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Compute ``scaled_dot_product_attention``, with a softmax of 1 as the element type's largest value."""
+    """Compute ``scaled_dot_product_attention`` with a quantized softmax."""
     if attn_mask is not None:
         attn_mask = (
             torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask.float()
@@ -95,4 +139,4 @@ def attend_with_rounded_softmax(
     _, weights = torch.ops.aten._scaled_dot_product_attention_math(
         query.float(), key.float(), value.float(), attn_mask, dropout_p, is_causal, scale=scale
     )
-    return (element.round(weights * element.high) / element.high @ value.float()).to(query.dtype)
+    return (round_softmax(element, weights) @ value.float()).to(query.dtype)

@@ -22,6 +22,7 @@ from trt_quant.compiler.export.fixed_sizes import FixedSizes
 from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking_paths
 from trt_quant.compiler.export.shapes import SymbolRanges
+from trt_quant.compiler.export.symbolic_sizes import keeping_sizes_symbolic
 from trt_quant.detection.borrowing import borrowed, unwrap
 from trt_quant.detection.source import Source
 from trt_quant.errors import ExportError, TrtQuantError
@@ -146,6 +147,8 @@ def _export_module(
         contexts.enter_context(tracking_paths(module))
         contexts.enter_context(padding_without_branches(module))
         contexts.enter_context(keyed_pytrees())
+        if examples.dynamic_shapes is not None:
+            contexts.enter_context(keeping_sizes_symbolic(module))
         fixed_sizes = FixedSizes(module, examples, positional, contexts)
         try:
             program = _trace(module, examples)

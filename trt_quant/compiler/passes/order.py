@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
+from trt_quant.common.quiet import warn
 from trt_quant.compiler.export.exporting import Exported
 from trt_quant.compiler.options import Options
 from trt_quant.compiler.passes import targets, workarounds
+from trt_quant.compiler.passes.autocast.casting import autocast, is_in_fp32
+from trt_quant.compiler.passes.autocast.choosing import mark_exclusions
 from trt_quant.compiler.passes.layers.activations import shape_microscaled_activations, sink_quantizers
 from trt_quant.compiler.passes.layers.arranging import arrange_layers
 from trt_quant.compiler.passes.layers.attention import group_broadcast_heads, share_cached_heads
 from trt_quant.compiler.passes.layers.decoding import Decoding, leaves_layers_to_torch
+from trt_quant.compiler.passes.layers.eager_attention import fuse_attention
 from trt_quant.compiler.passes.layers.experts import stack_experts
 from trt_quant.compiler.passes.layers.fp16_baseline import dequantize_all
 from trt_quant.compiler.passes.layers.packing import pack_weights
@@ -44,6 +50,14 @@ def lower(
     on if the builder fails.
     """
     graph, run = _prepare(exported, options)
+    _fuse_attention(run, options, in_fp32=options.autocast is not None)
+    if options.autocast and not options.token_inputs:
+        run(autocast, options.autocast.dtype)
+    elif options.autocast and is_in_fp32(graph):
+        warn(
+            "a language model's decoding step keeps its own types, since its KV cache is an input. "
+            f"Cast the model, with .to({options.autocast.dtype})."
+        )
     toolchain = settle_targets(graph, options.toolchain, candidates=options.targets_are_candidates)
     merge = tuned and not leaves_layers_to_torch(options)
     if merge:
@@ -61,6 +75,9 @@ def lower_in_fp16(exported: Exported, options: Options, toolchain: Toolchain) ->
     """Run the passes with all quantization taken out, for the engine that the report compares with."""
     graph, run = _prepare(exported, options)
     run(dequantize_all)
+    _fuse_attention(run, options, in_fp32=True)
+    # An engine that keeps its FP32 inputs is compared with one that does too.
+    run(autocast, torch.float16, options.autocast is not None and not options.token_inputs)
     run(arrange_layers, toolchain, exported.ranges, False, True, Decoding.of(graph, exported, options))
     _finish(run, toolchain)
     return graph
@@ -71,6 +88,8 @@ def _prepare(exported: Exported, options: Options) -> tuple[Graph, PassRunner]:
     run = PassRunner(graph, options.dump_folder)
     # While the graph still has the calls that the user's model makes.
     run(mark_probes, is_quantizer)
+    if options.autocast:
+        run(mark_exclusions, options.autocast, exported.model)
     run.end(Phase.IMPORTED)
 
     normalize(run, options.upstream)
@@ -82,6 +101,11 @@ def _prepare(exported: Exported, options: Options) -> tuple[Graph, PassRunner]:
     run(fold_constants)
     run.end(Phase.PACKED)
     return graph, run
+
+
+def _fuse_attention(run: PassRunner, options: Options, *, in_fp32: bool) -> None:
+    if not (options.upstream.decompose_attention or leaves_layers_to_torch(options)):
+        run(fuse_attention, in_fp32 or options.quantize_attention)
 
 
 def _finish(run: PassRunner, toolchain: Toolchain) -> None:

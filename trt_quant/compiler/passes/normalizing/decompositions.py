@@ -80,6 +80,14 @@ def open_empty_rows(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.logical_or(mask, is_empty) if is_bool else torch.where(is_empty, 0, mask.to(dtype)), attends
 
 
+def narrow_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast an additive mask, and keep a finite fill value finite: a row of those attends to all its keys."""
+    if mask.dtype == dtype:
+        return mask
+    largest = min(torch.finfo(one).max for one in (dtype, mask.dtype))
+    return torch.where(mask == -torch.inf, mask, mask.clamp(-largest, largest)).to(dtype)
+
+
 def _log_softmax(values: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """Subtract the log of the sum. ``log(softmax(x))`` is infinite where the softmax underflows."""
     shifted = _upcast(values)

@@ -20,6 +20,7 @@ from trt_quant.compiler.passes.normalizing.devices import forget_devices
 from trt_quant.errors import ExportError, TrtQuantError
 from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
+from trt_quant.ir.marks import mark
 from trt_quant.ir.operators import aten, kind_of
 from trt_quant.ir.tracing import copy_attribute, is_mutating, splice
 from trt_quant.upstream.torch_patches import keyed_pytrees
@@ -150,9 +151,11 @@ def _reads_its_values(user: fx.Node) -> bool:
 
 
 def _inline_regions(graph: Graph) -> None:
-    """Inline the regions that set the grad mode or turn autocast off. They mean nothing to an engine."""
+    """Inline the regions that set the grad mode or turn autocast off. The latter ask for FP32."""
     while regions := [node for node in graph.calls() if _is_plain_region(node)]:
         for node in regions:
+            if node.target.__name__ == "wrap_with_autocast":
+                mark(node, in_fp32=True)
             body, *inputs = node.args[_REGIONS[node.target.__name__] :]
             with graph.before(node):
                 results = splice(graph, graph.subgraphs[body.target], inputs)

@@ -1,0 +1,239 @@
+"""Turns attention that is written as matmuls and a softmax into one call, which gets the fused kernel.
+
+    softmax(q @ k.T * s + mask) @ v  ->  scaled_dot_product_attention(q, k, v, mask, scale=s)
+
+Between the matmuls there may be constant factors, masks, casts, and reshapes of the leading axes. Any other
+call, such as a soft cap or a quantizer, or any other reader of the scores or the weights, prevents it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trt_quant.compiler.passes.layers.operands import is_movement
+from trt_quant.compiler.passes.normalizing.decompositions import narrow_mask
+from trt_quant.ir.custom_ops import UPDATE_CACHE
+from trt_quant.ir.dataflow import tensor_users
+from trt_quant.ir.graph import Graph, constant_of, fake_of
+from trt_quant.ir.operators import aten, operator_of
+from trt_quant.ir.quantizer import Quantizer
+from trt_quant.ir.tracing import inline
+
+_MATMULS = (aten.matmul.default, aten.bmm.default)
+# A fill value at most this gives a weight of exactly 0, as adding it to the score does.
+_HIDING = -1e4
+_LARGEST_HEAD = 256
+
+
+@dataclass
+class _Mask:
+    """A tensor that is added to the scores or, with a `fill` value, one that says which of them to replace.
+
+    Attributes:
+        call: Where it is applied.
+        factor: What the scores are multiplied by afterwards.
+        keeps: Whether true means that the score is kept.
+    """
+
+    call: fx.Node
+    values: fx.Node
+    factor: float
+    fill: float | None = None
+    keeps: bool = False
+
+
+@dataclass
+class _Match:
+    first: Any
+    second: Any
+    softmax: fx.Node
+    scale: float
+    masks: list[_Mask]
+
+
+def fuse_attention(graph: Graph, in_fp32: bool) -> None:
+    """Rewrite each such attention. The fused kernel has 16 bits, so an FP32 one is left unless `in_fp32`."""
+    if any(graph.calls(UPDATE_CACHE)):
+        return  # `share_cached_heads` has the form for a cache.
+    for softmax in graph.calls(aten._softmax.default):
+        match = _match(softmax)
+        if match and _suits_the_kernel(graph, match) and (in_fp32 or fake_of(match.second).element_size() == 2):
+            with graph.before(match.second):
+                graph.replace(match.second, _attend(graph, match))
+    graph.remove_unused()
+
+
+def _match(softmax: Any) -> _Match | None:
+    if fake_of(softmax).dim() < 3 or softmax.args[1] not in (-1, fake_of(softmax).dim() - 1):
+        return None
+    weights = softmax
+    while len(users := tensor_users(weights)) == 1 and _only_converts(users[0]):
+        weights = users[0]
+    if len(users) != 1 or users[0].target not in _MATMULS or users[0].args[1] is weights:
+        return None
+    node, scale, masks = softmax.args[0], 1.0, list[_Mask]()
+    while len(tensor_users(node)) == 1:
+        if node.target in _MATMULS:
+            return _Match(node, users[0], softmax, scale, masks[::-1])
+        if _only_converts(node):
+            node = node.args[0]
+        elif (factor := _factor(node)) is not None:
+            node, scale = node.args[0], scale * factor
+        elif masked := _unmasked(node, scale):
+            node = masked[0]
+            masks.append(masked[1])
+        else:
+            break
+    return None
+
+
+def _only_converts(node: Any) -> bool:
+    """Whether it is a cast, or a view that keeps each matrix as it is."""
+    if node.target is aten._to_copy.default:
+        return bool(fake_of(node).is_floating_point() and fake_of(node.args[0]).is_floating_point())
+    if node.target not in (aten.reshape.default, aten.expand.default, aten.permute.default):
+        return False
+    before, after = _shape(node.args[0]), _shape(node)
+    if node.target is aten.permute.default:
+        return list(node.args[1]) == list(range(len(after)))
+    return before == after if node.target is aten.expand.default else before[-2:] == after[-2:]
+
+
+def _factor(node: Any) -> float | None:
+    """Return the positive number that the call multiplies its first argument by, if that is all it does."""
+    if operator_of(node) not in ("mul", "div") or node.kwargs or not isinstance(node.args[0], fx.Node):
+        return None
+    number = constant_of(node.args[1])
+    if not isinstance(number, int | float) or not 0 < number < math.inf:
+        return None
+    if fake_of(node).dtype != getattr(fake_of(node.args[0]), "dtype", None):
+        return None
+    return number if operator_of(node) == "mul" else 1 / number
+
+
+def _unmasked(node: Any, factor: float) -> tuple[fx.Node, _Mask] | None:
+    """Return the scores before the call, and the mask that it applies."""
+    if node.target is aten.add.Tensor and not node.kwargs and all(isinstance(n, fx.Node) for n in node.args):
+        for scores, other in (node.args, node.args[::-1]):
+            if _are_scores(scores, node) and isinstance(fake_of(other), Tensor):
+                return scores, _Mask(node, other, factor)
+    if node.target is aten.where.self:
+        condition, *choices = node.args
+        for keeps, (scores, other) in ((True, choices), (False, choices[::-1])):
+            fill = constant_of(other)
+            if isinstance(fill, int | float) and fill * factor <= _HIDING and _are_scores(scores, node):
+                return scores, _Mask(node, condition, factor, fill, keeps)
+    return None
+
+
+def _are_scores(node: Any, masked: fx.Node) -> bool:
+    """Whether it has the shape of the masked scores, and comes from a matmul."""
+    if not isinstance(fake_of(node), Tensor) or _shape(node) != _shape(masked):
+        return False
+    while _only_converts(node) or _factor(node) is not None:
+        node = node.args[0]
+    return node.target in _MATMULS or _unmasked(node, 1.0) is not None
+
+
+def _suits_the_kernel(graph: Graph, match: _Match) -> bool:
+    query, key, value = operands = (*match.first.args, match.second.args[1])
+    fakes, size = fake_of(operands), fake_of(query).shape[-1]
+    if any(one.dim() not in (3, 4) or one.dtype != fakes[0].dtype for one in fakes):
+        return False
+    if _shape(query)[:-2] != _shape(key)[:-2] or _shape(value)[:-2] != _shape(match.second.args[0])[:-2]:
+        return False
+    if not all(isinstance(one, int) for one in (size, fakes[2].shape[-1])) or fakes[2].shape[-1] != size:
+        return False
+    origins = [_origin(_unscaled(one)[0]) for one in operands]
+    # With some operands quantized, a matmul of its own may be native. Weights belong to a linear layer.
+    is_alike = len({Quantizer.of(graph, origin) is None for origin in origins}) == 1
+    is_stored = any(all(map(graph.is_constant, origin.all_input_nodes)) and origin.op != "placeholder" for origin in origins[1:])
+    return is_alike and not is_stored and size % 8 == 0 and size <= _LARGEST_HEAD
+
+
+def _attend(graph: Graph, match: _Match) -> fx.Node:
+    (query, query_factor), (transposed, key_factor) = map(_unscaled, match.first.args)
+    key, factor = _unscaled(_transposed(graph, transposed))
+    value, scale = match.second.args[1], match.scale * query_factor * key_factor * factor
+    # The batch and the heads, which a bmm has as one axis.
+    shaped = [query, *(mask.call for mask in match.masks), match.softmax, value]
+    model = next((n for n in shaped if fake_of(n).dim() == 4 and isinstance(fake_of(n).shape[1], int)), None)
+    leading = [-1, 1] if model is None else _sizes(graph, match, model)[:2]
+
+    def with_heads(node: fx.Node) -> fx.Node:
+        if model is not None and _shape(node)[:-2] == _shape(model)[:2]:
+            return node
+        return graph.reshape(node, [*leading, *graph.sizes(node)[-2:]])
+
+    query, key, value = map(with_heads, (query, key, value))
+    total = None
+    for mask in match.masks:
+        values = mask.values
+        if model is None or _shape(mask.call)[:-2] != _shape(model)[:2]:
+            if any(size != "1" for size in _shape(values)[:-2]):
+                sizes = _sizes(graph, match, mask.call)
+                values = with_heads(graph.call(aten.expand.default, values, sizes))
+            elif fake_of(values).dim() > 2:
+                values = graph.reshape(values, graph.sizes(values)[-2:])
+        dtype = fake_of(mask.call).dtype
+        total = inline(graph, _with_mask, total, values, mask.factor, mask.fill, mask.keeps, dtype)
+    if total is not None:
+        total = inline(graph, narrow_mask, total, fake_of(query).dtype)
+    result = graph.call(aten.scaled_dot_product_attention.default, query, key, value, total, scale=scale)
+    if _shape(result) == _shape(match.second):
+        return result
+    return graph.reshape(result, [*graph.sizes(match.second.args[1])[:-2], *graph.sizes(result)[-2:]])
+
+
+def _sizes(graph: Graph, match: _Match, node: fx.Node) -> list[Any]:
+    """Return the node's sizes, read from values that outlive the rewrite where they have them."""
+    lasting = (*match.first.args, match.second.args[1], *(mask.values for mask in match.masks))
+    known = {
+        name: size
+        for one in reversed((*lasting, node))
+        for name, size in zip(_shape(one), graph.sizes(one), strict=True)
+    }
+    return [known[name] for name in _shape(node)]
+
+
+def _with_mask(
+    total: Tensor | None, values: Tensor, factor: float, fill: float | None, keeps: bool, dtype: torch.dtype
+) -> Tensor:
+    if fill is None:
+        values = values.to(dtype) if factor == 1 else values.to(dtype) * factor
+        return values if total is None else total + values
+    kept = torch.zeros((), dtype=dtype) if total is None else total
+    hidden = torch.full((), fill, dtype=dtype) * factor
+    return torch.where(values, kept, hidden) if keeps else torch.where(values, hidden, kept)
+
+
+def _unscaled(node: Any) -> tuple[Any, float]:
+    scale = 1.0
+    while (factor := _factor(node)) is not None:
+        node, scale = node.args[0], scale * factor
+    return node, scale
+
+
+def _transposed(graph: Graph, node: Any) -> fx.Node:
+    """Swap the last two axes, by changing the permutation that made the node if there is one."""
+    rank = fake_of(node).dim()
+    order = list(range(rank))
+    if node.target is aten.permute.default:
+        node, order = node.args[0], [axis % rank for axis in node.args[1]]
+    order[-2:] = order[-1], order[-2]
+    return node if order == sorted(order) else graph.call(aten.permute.default, node, order)
+
+
+def _origin(node: Any) -> fx.Node:
+    while is_movement(node):
+        node = node.args[0]
+    return node
+
+
+def _shape(node: Any) -> list[str]:
+    return [str(size) for size in fake_of(node).shape]
