@@ -81,7 +81,7 @@ class TestBeforeTheBuilder:
             ({"optimisation_level": 3}, "Did you mean 'optimization_level'?"),
             ({"optimization_level": "high"}, "can't be 'high'"),
             ({"calibrator": "entropy"}, "TensorRT no longer calibrates"),
-            ({"enabled_precisions": {torch.int8}}, "the model's own types"),
+            ({"enabled_precisions": {"half", 8}}, "Give types"),
             ({"target": "ampere"}, "'ampere' is not a known target"),
             ({"target": "sm90"}, "TensorRT-RTX does not build for sm90"),
             ({"arg_inputs": [X]}, "both `inputs` and `arg_inputs`"),

@@ -1,4 +1,4 @@
-"""Runs the code of the README and of the manual's first page as a reader would: pasted, in order.
+"""Runs the code of the README and of the manual's tutorials as a reader would: pasted, in order.
 
 The servers use their default ports on loopback. Every other test picks free ones.
 """
@@ -81,6 +81,10 @@ def test_the_readme(tmp_path):
     assert {path.name for path in tmp_path.glob("*.trtq")} == {"model.trtq", "m.trtq"}
     assert "Paris" in printed
     assert '"text_completion"' in printed
+
+
+def test_migrating(tmp_path):
+    assert "Verification passed" in follow("docs/migrating.md", tmp_path, ports=[])
 
 
 def test_getting_started(tmp_path):

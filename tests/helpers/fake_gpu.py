@@ -157,7 +157,7 @@ class _Context:
 
     def __init__(self, gpu, engine, device):
         self._gpu, self._engine, self._device = gpu, engine, device
-        self.num_optimization_profiles = 1 + (engine.decoding_inputs is not None)
+        self.num_optimization_profiles = engine.profile_count
         self.profile, self.switches, self.binding, self.outputs = 0, 0, None, None
         self._is_capturing, self._recorded = False, None
 
@@ -178,7 +178,8 @@ class _Context:
     def execute(self, inputs):
         engine, last = self._engine, self.binding
         assert _here.index == self._device.index, "the engine's GPU is not the current one"
-        for spec, one in zip(engine.decoding_inputs if self.profile else engine.inputs, inputs, strict=True):
+        profiles = engine.profiles or (engine.inputs, engine.decoding_inputs)
+        for spec, one in zip(profiles[self.profile], inputs, strict=True):
             assert (one.device, one.dtype, one.is_contiguous()) == (self._device, spec.dtype, True), spec.name
             assert spec.admits(one.shape), f"{spec.name} is outside profile {self.profile}"
         self.binding = [(one.data_ptr(), one.shape) for one in inputs]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: nn.Module | ExportedProgram,
+    model: nn.Module | ExportedProgram = None,  # type: ignore[assignment]
     inputs: Any = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -38,12 +38,16 @@ def compile(
         target: ``"sm89"``, or several. The default is this machine's GPU, or else every architecture from
             sm80 on that has the model's formats.
         require_native: Raise, naming the layers, instead of emulating them.
-        settings: Torch-TensorRT's settings, under their own names, and ours: `quantize_attention`,
-            `compare_fp16`, and `lora_rank` with `lora_modules`, for adapters that can be swapped.
+        settings: Torch-TensorRT's settings, under their own names, such as `enabled_precisions`, and ours:
+            `quantize_attention`, `compare_fp16`, and `lora_rank` with `lora_modules`, for swappable adapters.
 
     Raises:
         TrtQuantError: With the module, the cause and the remedy; or the stage, if the fault is ours.
     """
+    # Torch-TensorRT's names for it.
+    for name in ("module", "exported_program"):
+        if model is None:
+            model = settings.pop(name, None)
     if inputs is not None and arg_inputs is not None:
         raise TrtQuantError("got both `inputs` and `arg_inputs`", remedy="Pass one: they mean the same.")
     inputs = arg_inputs if inputs is None else inputs

@@ -33,7 +33,10 @@ def trial_inputs(
     if examples and signature.accepts(*examples):
         return examples
     vocabulary = getattr(getattr(model, "config", None), "vocab_size", 2)
-    tensors = {spec.name: random_tensor(spec.name, spec, vocabulary, generator) for spec in specs}
+    tensors = {
+        spec.name: random_tensor(spec.name, spec, vocabulary, generator)
+        for spec in signature.for_each_profile()[-1].tensor_specs
+    }
     return signature.as_call(signature.arguments_from(tensors))
 
 

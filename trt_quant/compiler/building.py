@@ -127,9 +127,14 @@ class ConvertedStage:
             return tuple(ranges.spec(names[node], fake_of(node)) for node in nodes)
 
         self._inputs, self._outputs = specs(stage.inputs), specs(stage.outputs)
-        first, *others = dict.fromkeys(specs(stage.inputs, one) for one in exported.profiles)
-        self._decoding = others[0] if others else None
-        self._builder = NetworkBuilder(first, settings, toolchain, self._decoding)
+        profiles = tuple(dict.fromkeys(specs(stage.inputs, one) for one in exported.profiles))
+        several = profiles if len(profiles) > 1 else ()
+        self._profiles: dict[str, Any] = {"profiles": several}
+        if several and not exported.signature.profiles:
+            self._profiles = {"decoding_inputs": several[1]}
+        # The network's inputs vary wherever any profile does.
+        spanning = self._inputs if self._profiles.get("profiles") else profiles[0]
+        self._builder = NetworkBuilder(spanning, settings, toolchain, several)
         self._probes = convert_stage(graph, stage, self._builder, self._outputs)
         self.network = capture(self._builder.ctx.net, self._builder.ctx.recorded)
         self.violations: list[tuple[Rule, str]] = []
@@ -145,7 +150,7 @@ class ConvertedStage:
             explained = BuildError(f"{error}\n{describe_violations(self.violations)}".strip())
             raise StageFailure(self._stage, explained) from error
         rest = self._toolchain, self._runtime_settings, self.network, self._probes
-        cached: dict[str, Any] = {"aliases": aliases_of(self.network), "decoding_inputs": self._decoding}
+        cached: dict[str, Any] = {"aliases": aliases_of(self.network), **self._profiles}
         return Engine(name, plan, self._inputs, self._outputs, *rest, **cached), kernels
 
 
@@ -156,7 +161,7 @@ def inspect_kernels(engine: Engine, gpu: int = 0) -> KernelList | None:
     try:
         device = torch.device("cuda", gpu)
         engine.check_fit(device)
-        return read_inspector(list_layers(engine.plan, int(bool(engine.decoding_inputs)), device))
+        return read_inspector(list_layers(engine.plan, engine.profile_count - 1, device))
     except Exception:  # The plan is for another GPU, or the inspector failed. The build is good all the same.
         return None
 

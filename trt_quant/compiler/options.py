@@ -150,7 +150,7 @@ class Options:
         if skipped := third_party_passes():
             warn(
                 f"the lowering passes that are registered with Torch-TensorRT ({', '.join(skipped)}) do not "
-                "run, since trt_quant lowers the graph itself. Apply them to an exported program, and compile that."
+                "run, since trt_quant lowers the graph itself. Compile a program that they were applied to."
             )
         return options
 

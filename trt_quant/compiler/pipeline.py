@@ -83,6 +83,11 @@ def run_pipeline(
     artifact = artifact.replace(
         report=dataclasses.replace(report, left_out=find_omissions(exported.program, report))
     )
+    if options.quantize_attention and not any(layer.softmax_type for layer in report.layers):
+        warn(
+            "quantize_attention=True has no effect. It needs an attention whose query, key and value are "
+            "quantized per tensor to one 8-bit format of the target's, and whose weights are no output."
+        )
     if lora is not None:
         own = {path: weights for path, weights in lora.adapter.items() if path in lora.slots}
         artifact = with_slots(artifact, lora.slots, lora.stacks, lora.other_names(exported.program))

@@ -82,6 +82,11 @@ def is_view(node: fx.Node) -> bool:
     return operator_of(node) in VIEWS and node.target is not aten.view.dtype
 
 
+def swamping_fill(dtype: torch.dtype) -> float:
+    """Return the fill value from which on a mask of this type leaves nothing of the scores it is added to."""
+    return max(-1e9, 0.9 * torch.finfo(dtype).min)
+
+
 def kind_of(function: object) -> Kind | None:
     """Return the kind of layer or quantizer that a torch function, tensor method or operator computes."""
     return _KINDS.get(getattr(function, "__name__", "").split(".")[0].removeprefix("__").removesuffix("__"))

@@ -43,7 +43,8 @@ class Engine:
     `exact_version` is that of the standard TensorRT which built a saved plan.
 
     A decoding step has `aliases`, the input that each such output is written into, and `decoding_inputs`, the
-    ranges of its second optimization profile.
+    ranges of its second optimization profile. Any other engine with several has the ranges of each in
+    `profiles`, and `inputs` spans them all.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Engine:
     exact_version: str | None = field(default=None, repr=False)
     aliases: Mapping[str, str] = field(default_factory=dict, repr=False)
     decoding_inputs: tuple[TensorSpec, ...] | None = field(default=None, repr=False)
+    profiles: tuple[tuple[TensorSpec, ...], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         self._runtimes: dict[torch.device, torch.nn.Module] = {}
@@ -66,6 +68,18 @@ class Engine:
         self._last_caches: dict[torch.device, list[int]] = {}
         self._graphs: dict[torch.device, StepGraph] = defaultdict(StepGraph)
         self._lock = threading.Lock()
+
+    @property
+    def profile_count(self) -> int:
+        return len(self.profiles) or 1 + (self.decoding_inputs is not None)
+
+    def profile_for(self, tensors: Sequence[Tensor]) -> int:
+        """Return the index of the first optimization profile that takes the tensors. Decoding goes first."""
+        candidates = {1: self.decoding_inputs} if self.decoding_inputs else dict(enumerate(self.profiles))
+        for index, specs in candidates.items():
+            if all(spec.admits(tensor.shape) for spec, tensor in zip(specs, tensors, strict=True)):
+                return index
+        return 0
 
     def run(self, inputs: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
         return self.launcher(inputs, device, is_repeated=False)()
@@ -78,10 +92,7 @@ class Engine:
         In the decoding profile, repeated calls replay a CUDA graph.
         """
         tensors = [as_plain_memory(tensor.to(device)) for tensor in inputs]
-        narrow = self.decoding_inputs
-        profile = int(
-            narrow is not None and all(s.admits(t.shape) for s, t in zip(narrow, tensors, strict=True))
-        )
+        profile = self.profile_for(tensors)
         given, plain = self.bind(inputs), self.bind(tensors)
         sources = [self.aliases[spec.name] for spec in self.outputs if spec.name in self.aliases]
         updated, fresh = [given[name] for name in sources], len(self.outputs) - len(sources)
@@ -90,7 +101,7 @@ class Engine:
             (given[name], plain[name]) for name in given if is_repeated and given[name] is not plain[name]
         ]
 
-        is_step = is_repeated and profile == 1
+        is_step = is_repeated and profile == 1 and self.decoding_inputs is not None
         binding = tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors) if is_step else None
         caches = [plain[name].data_ptr() for name in sources]
 

@@ -15,7 +15,7 @@ from trt_quant.common.files import JSON_LIMIT, FilePath, as_path
 from trt_quant.errors import TrtQuantError
 
 FORMAT = "trt-quant"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 COPY_AGAIN = "Copy the file again, or compile the model again."
 

@@ -66,6 +66,7 @@ class Manifest:
         outputs: The model's computed results by name, with None for those that PyTorch computes.
         torch_operators: The operator of each call that PyTorch runs.
         max_length: A language model's, if the file states it.
+        has_profiles: Whether a call must fit one of several optimization profiles.
     """
 
     version: int
@@ -78,6 +79,7 @@ class Manifest:
     rows_mix_at: str | None
     attachments: list[str]
     max_length: int | None
+    has_profiles: bool
 
     @property
     def is_language_model(self) -> bool:
@@ -118,6 +120,7 @@ class Manifest:
             rows_mix_at=_rows_mix_at(data["signature"]),
             attachments=list(data["attachments"]),
             max_length=archive.read_json(model).get("max_length") if model else None,
+            has_profiles=bool(data["signature"].get("profiles")),
         )
 
 

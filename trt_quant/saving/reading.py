@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
@@ -20,6 +21,7 @@ from trt_quant.saving import structures, values
 from trt_quant.saving.archive import ArchiveReader, open_archive
 from trt_quant.saving.manifest import LANGUAGE_MODEL, EngineEntry, Manifest, TensorEntry, other_programs
 from trt_quant.signature.probe import Probe
+from trt_quant.signature.shapes import Range, ShapeRange
 from trt_quant.signature.signature import FixedValue, Signature, TensorSpec
 from trt_quant.simulator import Network
 
@@ -77,7 +79,19 @@ def _signature(data: Mapping[str, Any], rows_mix_at: str | None) -> Signature:
     arguments = {name: structures.decode(item) for name, item in data["arguments"].items()}
     results = structures.decode(data["output_structure"])
     table_rows = {str(name): int(rows) for name, rows in dict(data.get("table_rows", {})).items()}
-    return Signature(tuple(data["positional"]), arguments, tuple(inputs), results, rows_mix_at, table_rows)
+    signature = Signature(
+        tuple(data["positional"]), arguments, tuple(inputs), results, rows_mix_at, table_rows
+    )
+    names = {spec.name for spec in signature.tensor_specs}
+    profiles = tuple({name: _shapes(one[name]) for name in one} for one in data.get("profiles", ()))
+    if not all(one.keys() == profiles[0].keys() <= names for one in profiles):
+        raise ValueError("its profiles do not fit its inputs")
+    return dataclasses.replace(signature, profiles=profiles)
+
+
+def _shapes(data: Mapping[str, Any]) -> ShapeRange:
+    bounds = (map(int, data[f"{which}_shape"]) for which in Range._fields)
+    return ShapeRange.of(Range(*sizes) for sizes in zip(*bounds, strict=True))
 
 
 def _spec(entry: TensorEntry) -> TensorSpec:
@@ -135,6 +149,7 @@ class _BlockReader:
             None if entry.toolchain.rtx else self._archive.manifest["libraries"].get("tensorrt"),
             _aliases(data.get("aliases", {}), entry),
             tuple(_spec(TensorEntry.decode(one)) for one in data.get("decoding_inputs") or ()) or None,
+            tuple(tuple(_spec(TensorEntry.decode(spec)) for spec in one) for one in data.get("profiles", ())),
         )
 
     def _tensor(self, data: Mapping[str, Any]) -> Tensor:

@@ -70,6 +70,8 @@ def save(artifact: Artifact, path: FilePath, simulator: bool, *, durable: bool =
 
 def _oldest_format(artifact: Artifact) -> int:
     """Return the oldest format whose readers run the model correctly, so that earlier releases open it."""
+    if artifact.main.signature.profiles:
+        return 4  # Earlier readers would run every call in the first profile.
     model = artifact.language_model
     if model is None or not model.has_fixed_cache:
         return 2 if len(artifact.programs) > 1 else 1
@@ -87,6 +89,7 @@ def _signature(signature: Signature) -> dict[str, Any]:
         "rows_mix_at": signature.rows_mix_at,
         "rows_proven": True,
         "table_rows": dict(signature.table_rows),
+        "profiles": [{name: vars(shapes) for name, shapes in one.items()} for one in signature.profiles],
     }
 
 
@@ -134,6 +137,7 @@ class _BlockWriter:
             "network": self._network(engine) if self._simulator else None,
             "aliases": dict(engine.aliases),
             "decoding_inputs": engine.decoding_inputs and [_spec(spec) for spec in engine.decoding_inputs],
+            "profiles": [[_spec(spec) for spec in one] for one in engine.profiles],
         }
 
     def _network(self, engine: Engine) -> str:

@@ -21,8 +21,12 @@ class Batching(NamedTuple):
     unbatched_reason: str | None
 
 
-def batching_of(inputs: Sequence[Any], outputs: Mapping[str, Any], rows_mix_at: str | None) -> Batching:
+def batching_of(
+    inputs: Sequence[Any], outputs: Mapping[str, Any], rows_mix_at: str | None, has_profiles: bool = False
+) -> Batching:
     """Each spec is a `TensorSpec` or a `TensorEntry`, or None for an output that PyTorch computes."""
+    if has_profiles:
+        return Batching(0, "joined requests might fit none of its optimization profiles")
     if reason := _why_no_batch_dimension(inputs, outputs):
         return Batching(0, reason)
     return Batching(inputs[0].max_shape[0], why_rows_interact(rows_mix_at))

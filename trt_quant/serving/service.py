@@ -63,7 +63,10 @@ class Service:
             for item in artifact.main.body.outputs
             if isinstance(item, Reference)
         }
-        self.unbatched_reason = batching_of(self.specs, outputs, self._signature.rows_mix_at).unbatched_reason
+        batching = batching_of(
+            self.specs, outputs, self._signature.rows_mix_at, bool(self._signature.profiles)
+        )
+        self.unbatched_reason = batching.unbatched_reason
 
     def run(self, requests: Mapping[int, Tensors]) -> dict[int, Result]:
         """Run each request. One that fails gets its error, which does not affect the others."""

@@ -161,7 +161,7 @@ def _check_engine(file: str, settings: HandlerSettings) -> Batching:
         archive.check()
         # The handler fills in a language model's other inputs.
         inputs = manifest.inputs[:2] if manifest.is_language_model else manifest.inputs
-        return batching_of(inputs, manifest.outputs, manifest.rows_mix_at)
+        return batching_of(inputs, manifest.outputs, manifest.rows_mix_at, manifest.has_profiles)
 
 
 def _checkpoint_files(source: str) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -116,6 +117,7 @@ class Signature:
         inputs: The leaves of those arguments, in order.
         rows_mix_at: The first call that is not proven independent across the batch, if there is one.
         table_rows: For each input that indexes an embedding table, the table's rows.
+        profiles: If there are several, the ranges of the inputs by name in each. A call must fit one of them.
     """
 
     positional: tuple[str, ...]
@@ -124,6 +126,7 @@ class Signature:
     output_structure: pytree.TreeSpec
     rows_mix_at: str | None = None
     table_rows: Mapping[str, int] = field(default_factory=dict)
+    profiles: tuple[Mapping[str, ShapeRange], ...] = ()
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Check a call's arguments, and return their leaves in the order of `inputs`."""
@@ -147,7 +150,31 @@ class Signature:
         sizes: dict[str, tuple[int, str]] = {}
         for spec, value in zip(self.inputs, values, strict=True):
             spec.check(value, sizes)
+        if self.profiles:
+            self._check_profiles({spec.name: one for spec, one in zip(self.inputs, values, strict=True)})
         return values
+
+    def _check_profiles(self, values: Mapping[str, Any]) -> None:
+        if any(all(one[name].admits(values[name].shape) for name in one) for one in self.profiles):
+            return
+        given = ", ".join(f"{name} {list(values[name].shape)}" for name in self.profiles[0])
+        ranges = (", ".join(shapes.describe_shape() for shapes in one.values()) for one in self.profiles)
+        raise TrtQuantError(
+            f"no optimization profile takes {given}. They take {' or '.join(ranges)}",
+            remedy="Pad the inputs to fit one, or compile with a profile that includes them.",
+        )
+
+    def for_each_profile(self) -> list[Signature]:
+        """Return signatures that each take all the shapes between their min and their max."""
+
+        def narrowed(ranges: Mapping[str, ShapeRange]) -> Signature:
+            inputs = (
+                dataclasses.replace(spec, **vars(ranges[spec.name])) if spec.name in ranges else spec
+                for spec in self.inputs
+            )
+            return dataclasses.replace(self, inputs=tuple(inputs), profiles=())
+
+        return [*map(narrowed, self.profiles)] or [self]
 
     def accepts(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         try:

@@ -87,14 +87,14 @@ class _Monitor(trt.IProgressMonitor):
 
 
 class NetworkBuilder:
-    """One network, from its inputs to its plan. `narrow_inputs` give it a second optimization profile."""
+    """One network, from its inputs to its plan. `profiles` are the inputs in each of several profiles."""
 
     def __init__(
         self,
         inputs: Sequence[TensorSpec],
         settings: Any,
         toolchain: Toolchain | None = None,
-        narrow_inputs: Sequence[TensorSpec] | None = None,
+        profiles: Sequence[Sequence[TensorSpec]] = (),
     ) -> None:
         empty = fx.Graph()
         empty.output(())
@@ -105,7 +105,7 @@ class NetworkBuilder:
         self._toolchain = toolchain or choose_toolchain(None)[0]
         if self._toolchain.rtx:
             settings = for_architectures(settings, self._toolchain.architectures)
-        self._settings, self._narrow_inputs = settings, narrow_inputs
+        self._settings, self._profiles = settings, profiles
         # The call that added each layer, by the layer's name.
         self.origins: dict[str, fx.Node] = {}
         self._device = settings.device.gpu_id if torch.cuda.is_available() else -1
@@ -160,7 +160,7 @@ class NetworkBuilder:
                 plan, messages = run_in_child(self._build, say)
             except Crash as crash:
                 raise BuildError(f"It crashed: {crash}") from None
-        return BuiltPlan(bytes(plan), read_log(messages, 2 if self._narrow_inputs else 1))
+        return BuiltPlan(bytes(plan), read_log(messages, len(self._profiles) or 1))
 
     def _build_in_turn(self, say: Say, stop: threading.Event) -> tuple[Any, list[str]]:
         with _BUILDING, self._on_its_gpu():
@@ -170,13 +170,9 @@ class NetworkBuilder:
 
     def configure(self) -> Any:
         """Return the builder's config, with the user's settings and the targets."""
+        if self._profiles:
+            self._interpreter.optimization_profiles = [*map(self._as_profile, self._profiles)]
         config = self._interpreter._populate_trt_builder_config()
-        if self._narrow_inputs:
-            profile = self._interpreter.builder.create_optimization_profile()
-            for spec, tensor in zip(self._narrow_inputs, self.inputs, strict=True):
-                if -1 in tensor.shape:
-                    profile.set_shape(spec.name, spec.min_shape, spec.opt_shape, spec.max_shape)
-            config.add_optimization_profile(profile)
         # Without it, neither the log nor the inspector lists the kernels' operands.
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         if IS_RTX:
@@ -186,6 +182,13 @@ class NetworkBuilder:
         else:
             timing_cache.attach(config, self._settings.timing_cache_path)
         return config
+
+    def _as_profile(self, specs: Sequence[TensorSpec]) -> Any:
+        profile = self._interpreter.builder.create_optimization_profile()
+        for spec, tensor in zip(specs, self.inputs, strict=True):
+            if -1 in tensor.shape:
+                profile.set_shape(spec.name, spec.min_shape, spec.opt_shape, spec.max_shape)
+        return profile
 
     def _build(self, say: Say, stop: threading.Event) -> tuple[Any, list[str]]:
         with listening() as messages:

@@ -87,11 +87,14 @@ _IGNORED_BY_RTX = (
 )
 # Released programs pass these out of range, so such a number warns and does not raise.
 _IGNORED_OUT_OF_RANGE = ("l2_limit_for_tiling", "max_aux_streams", "min_block_size", "optimization_level")
-# Torch-TensorRT once had these. Each with the values that say what happens anyway, and what to do instead.
+# Torch-TensorRT has retired these, or takes them besides its settings.
+# Each with the values that say what happens anyway, and what to do instead.
 _RETIRED: dict[str, tuple[tuple[Any, ...], str]] = {
     "debug": ((False,), "Set the `trt_quant` logger to DEBUG, or TRT_QUANT_DUMP to a folder."),
     "use_explicit_typing": ((True,), "Types are always explicit. For 16 bits, pass enabled_precisions."),
     "use_python_runtime": ((False,), "Torch-TensorRT chooses its runtime by itself."),
+    "strict": ((False,), "Export the model yourself, and compile the exported program."),
+    "custom_engine_cache": ((None,), "trt_quant has its own cache. Move it with engine_cache_dir."),
     "output_format": ((), "The result is a module. To write it, call its save() or export()."),
     "calibrator": ((None,), "TensorRT no longer calibrates."),
 }
@@ -131,12 +134,14 @@ def in_current_terms(given: Mapping[str, Any]) -> dict[str, Any]:
         if old in settings:
             value = not settings.pop(old) if old in _OPPOSITES else settings.pop(old)
             if settings.setdefault(new, value) != value:
-                raise TrtQuantError(f"the settings {old!r} and {new!r} disagree", remedy=f"Keep only {new!r}.")
+                raise TrtQuantError(
+                    f"the settings {old!r} and {new!r} disagree", remedy=f"Keep only {new!r}."
+                )
             warn(f"the setting {old!r} is retired, and is taken as {new}={value!r}.")
     for name, (harmless, instead) in _RETIRED.items():
-        if name in settings and not (name in _REFUSED_WHEN_ON and settings[name]):
-            if settings.pop(name) not in harmless:
-                warn(f"the setting {name!r} is retired, and has no effect. {instead}")
+        is_refused = name in _REFUSED_WHEN_ON and settings.get(name)
+        if name in settings and not is_refused and settings.pop(name) not in harmless:
+            warn(f"the setting {name!r} has no effect. {instead}")
     return settings
 
 

@@ -30,7 +30,7 @@ from trt_quant.verification.recording import (
 )
 from trt_quant.verification.reference import Roundings
 from trt_quant.verification.replaying import Output, Place, Replay, outputs_by_keys
-from trt_quant.verification.sizes import Resizer
+from trt_quant.verification.sizes import Resizer, Sizes
 
 _NOT_RUN = Comparison(-LIMIT_DB, LIMIT_DB, "not checked: the model did not run this layer")
 
@@ -59,9 +59,7 @@ def compare(
     inputs = artifact.main.signature.flatten(args, kwargs)
     probes = list(dict.fromkeys(probe for engine in artifact.engines for probe in engine.probes))
     normalized = [] if float_model is None else [after_batch_norm(probe) for probe in probes]
-    recording = record(
-        model, args, kwargs, {*probes, *normalized}, roundings=Roundings.of(artifact)
-    )
+    recording = record(model, args, kwargs, {*probes, *normalized}, roundings=Roundings.of(artifact))
     losses = {}
     if float_model is not None:
         in_float = float_values(float_model, args, kwargs, recording.values)
@@ -107,10 +105,13 @@ def _try_other_sizes(
     """Put each place's first failure at another size into `verdicts`. Return the shapes tried and skipped."""
     signature = artifact.main.signature
     leaves = pytree.tree_leaves((inputs, given.output, given.values))
-    resizer = Resizer(signature, inputs, sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)))
-    planned, too_large = resizer.plan()
-    tried, skipped = [], [f"{resizer.describe(sizes)}: too large to simulate" for sizes in too_large]
-    for sizes in planned:
+    recorded = sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
+    planned, tried, skipped = list[tuple[Resizer, Sizes]](), [], []
+    for resizer in (Resizer(one, inputs, recorded) for one in signature.for_each_profile()):
+        fitting, too_large = resizer.plan()
+        planned += [(resizer, sizes) for sizes in fitting]
+        skipped += [f"{resizer.describe(sizes)}: too large to simulate" for sizes in too_large]
+    for resizer, sizes in planned:
         shapes = resizer.describe(sizes)
         args, kwargs = signature.as_call(repair(signature.arguments_from(resizer.resize(sizes))))
         try:
@@ -180,9 +181,7 @@ def run_trial(
         return Trial(_judge_all(artifact, replay, outputs_by_keys(recording.output)), missing)
 
     def on_the_branches_of_export() -> Trial | None:
-        values = record_export_branches(
-            model, args, kwargs, probes, recording, Roundings.of(artifact)
-        )
+        values = record_export_branches(model, args, kwargs, probes, recording, Roundings.of(artifact))
         return compare(values) if values else None
 
     try:

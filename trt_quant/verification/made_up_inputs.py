@@ -11,6 +11,7 @@ import torch
 
 from trt_quant.runtime.artifact import MAIN, Artifact, LanguageModel
 from trt_quant.runtime.program import Program
+from trt_quant.signature.signature import Signature
 
 Call = dict[str, Any]
 """A call's `name`, its `program`, and a description of each of its tensor `inputs`."""
@@ -21,16 +22,17 @@ _LARGE_ROW_BYTES = 2**29
 
 
 def calls_to_try(artifact: Artifact) -> Iterator[list[list[Call]]]:
-    """Yield, for each program, sequences of calls. The first sequence that runs is the one to keep."""
+    """Yield, for each program and profile, sequences of calls. The first that runs is the one to keep."""
     for name, program in artifact.programs.items():
         if name == MAIN and artifact.language_model is not None:
             yield [_prefill_and_decoding(program, artifact.language_model)]
         else:
             tables = {input: {"integers": [0, rows]} for input, rows in program.signature.table_rows.items()}
-            yield [
-                [{"name": name, "program": name, "inputs": _describe(program, *sizes, tables)}]
-                for sizes in ((_ROWS, _SIZE), (0, 0))
-            ]
+            for signature in program.signature.for_each_profile():
+                yield [
+                    [{"name": name, "program": name, "inputs": _describe(signature, *sizes, tables)}]
+                    for sizes in ((_ROWS, _SIZE), (0, 0))
+                ]
 
 
 def _prefill_and_decoding(step: Program, model: LanguageModel) -> list[Call]:
@@ -55,7 +57,7 @@ def _prefill_and_decoding(step: Program, model: LanguageModel) -> list[Call]:
             # The step returns its logits, and then its caches.
             **{cache: {"result": index} for index, cache in enumerate(kept, 1)},
         }
-        return {"name": name, "program": MAIN, "inputs": _describe(step, rows, tokens, rules)}
+        return {"name": name, "program": MAIN, "inputs": _describe(step.signature, rows, tokens, rules)}
 
     first = call("prefill", count, [0] * rows, ())
     if not continues:
@@ -68,10 +70,10 @@ def _prefill_and_decoding(step: Program, model: LanguageModel) -> list[Call]:
     return [first, second]
 
 
-def _describe(program: Program, rows: int, size: int, rules: Mapping[str, Any]) -> list[Any]:
+def _describe(signature: Signature, rows: int, size: int, rules: Mapping[str, Any]) -> list[Any]:
     """Each dimension is as near to `rows` or `size` as its range allows. `rules` replace the defaults."""
     described = []
-    for spec in program.signature.tensor_specs:
+    for spec in signature.tensor_specs:
         ranges = enumerate(zip(spec.min_shape, spec.max_shape, strict=True))
         shape = [min(max(size if axis else rows, least), most) for axis, (least, most) in ranges]
         default = {

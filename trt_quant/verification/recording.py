@@ -25,7 +25,13 @@ from trt_quant.ir.graph import clean_path, module_path
 from trt_quant.ir.operators import kind_of
 from trt_quant.signature.probe import LINEAR_INPUT, MODULE_INPUT, Probe
 from trt_quant.upstream.torch_patches import pretending_to_export
-from trt_quant.verification.reference import Roundings, attend_with_rounded_softmax, full_precision, round_softmax, stable_topk
+from trt_quant.verification.reference import (
+    Roundings,
+    as_in_the_kernel,
+    attend_with_rounded_softmax,
+    full_precision,
+    stable_topk,
+)
 
 _RANKED_KINDS = ("matmul", "convolution", "attention", "embedding")
 _INPUT_KINDS = (MODULE_INPUT, LINEAR_INPUT, "quantizer")
@@ -128,6 +134,7 @@ class _Recorder(TorchFunctionMode):
         self._wanted = wanted
         self._imposed = imposed
         self._roundings = roundings
+        self._scores: Tensor | None = None
         self.counts: Counter[tuple[str, str]] = Counter()
         self._places = WeakTensorKeyDictionary()
 
@@ -178,10 +185,12 @@ class _Recorder(TorchFunctionMode):
             kwargs = {**kwargs, "input": self.keep(LINEAR_INPUT, kwargs["input"])}
         elif element and kind == "attention":
             return self.keep(kind, attend_with_rounded_softmax(element, *args, **kwargs))
-        elif element:
+        elif "softmax" in getattr(function, "__name__", "") and args:
+            self._scores = args[0]
+        elif self._next_probe(kind or "") in self._roundings.written_out and self._scores is not None:
             leaves, structure = pytree.tree_flatten(args)
             first = next(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor))
-            leaves[first] = round_softmax(element, leaves[first])
+            leaves[first] = as_in_the_kernel(leaves[first], self._scores, element)
             args = structure.unflatten(leaves)
         results = (source.run_for_verification(function, args, kwargs) for source in self._sources)
         result = next((result for result in results if result is not NotImplemented), NotImplemented)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.formats.element import ELEMENTS, FP8, INT8, Element
+from trt_quant.ir.operators import swamping_fill
 from trt_quant.report.report import Report
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.signature.probe import Probe
@@ -72,24 +73,29 @@ class Roundings:
 
     Attributes:
         softmaxes: The attentions whose softmax is quantized. One that is written out is its second matmul.
+        written_out: The second matmul of each attention that is written out, and was rewritten to one call.
         types: The probes that a network holds in 16 bits. Unless an FP32 model's quantizer gets the same
             rounded input, some of its values land on the neighbouring step.
     """
 
     softmaxes: Mapping[Probe, Element] = field(default_factory=dict)
+    written_out: frozenset[Probe] = frozenset()
     types: Mapping[Probe, torch.dtype] = field(default_factory=dict)
 
     @staticmethod
     def of(artifact: Artifact) -> Roundings:
-        softmaxes, types = _reported_softmaxes(artifact.report), {}
+        softmaxes, written_out, types = _reported_softmaxes(artifact.report), set(), {}
         for engine in artifact.engines:
             network = engine.kept_network()
             for probe, name in engine.probes.items():
                 if network.tensors[name].dtype in ("float16", "bfloat16"):
                     types[probe] = network.tensors[name].torch_dtype
-                if probe.kind == "matmul" and (element := _softmax_type(network, name)):
-                    softmaxes[probe] = element
-        return Roundings(softmaxes, types)
+                if probe.kind == "matmul" and (attention := _attention_behind(network, name)):
+                    written_out.add(probe)
+                    if any(attention.inputs[4:5]):  # The softmax's scale.
+                        is_int8 = attention.attributes["normalization_quantize_to_type"] == "int8"
+                        softmaxes[probe] = INT8 if is_int8 else FP8
+        return Roundings(softmaxes, frozenset(written_out), types)
 
 
 def _reported_softmaxes(report: Report) -> dict[Probe, Element]:
@@ -102,18 +108,24 @@ def _reported_softmaxes(report: Report) -> dict[Probe, Element]:
     return {probe: ELEMENTS[name] for probe, name in types.items() if name}
 
 
-def _softmax_type(network: Network, name: str) -> Element | None:
-    """Return the type of the softmax, if the tensor is the result of an attention that quantizes it."""
+def _attention_behind(network: Network, name: str) -> Any:
     layer = network.producer(name)
     while layer is not None and layer.kind in ("shuffle", "cast", "elementwise"):
         layer = network.producer(str(layer.inputs[0]))
-    # Its fifth input is the softmax's scale.
-    if layer is None or layer.kind != "attention" or not any(layer.inputs[4:5]):
-        return None
-    return FP8 if layer.attributes["normalization_quantize_to_type"] != "int8" else INT8
+    return layer if layer is not None and layer.kind == "attention" else None
 
 
-def round_softmax(element: Element, weights: Tensor) -> Tensor:
+def as_in_the_kernel(weights: Tensor, scores: Tensor, element: Element | None) -> Tensor:
+    """Return the weights of an attention that is written out, given the input of its softmax.
+
+    A query whose keys are all masked attends to them equally, as in FP32. FP16 gives rounding noise there.
+    """
+    is_swamped = (scores.amax(-1) <= swamping_fill(scores.dtype)).reshape(*weights.shape[:-1], 1)
+    weights = torch.where(is_swamped, 1 / weights.shape[-1], weights)
+    return weights if element is None else _round_softmax(element, weights)
+
+
+def _round_softmax(element: Element, weights: Tensor) -> Tensor:
     """Quantize attention's weights, with 1 as the element type's largest value."""
     return (element.round(weights.float() * element.high) / element.high).to(weights.dtype)
 
@@ -139,4 +151,4 @@ def attend_with_rounded_softmax(
     _, weights = torch.ops.aten._scaled_dot_product_attention_math(
         query.float(), key.float(), value.float(), attn_mask, dropout_p, is_causal, scale=scale
     )
-    return (round_softmax(element, weights) @ value.float()).to(query.dtype)
+    return (_round_softmax(element, weights) @ value.float()).to(query.dtype)

@@ -86,7 +86,9 @@ class Resizer:
         for symbol, given in self._given.items():
             odd = range((self._min[symbol] + 1) | 1, self._max[symbol] + 1, 2)
             unused = (size for size in odd if size not in (1, given, *sizes.values()))
-            sizes[symbol] = next(unused, odd[-1] if odd else given)
+            sizes[symbol] = next(
+                unused, odd[-1] if odd else min(max(given, self._min[symbol]), self._max[symbol])
+            )
         return sizes
 
     def _cost(self, sizes: Sizes) -> float:

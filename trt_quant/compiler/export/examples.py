@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils import _pytree as pytree
 
 from trt_quant.common.gpu import CPU, device_of, tensors_of
+from trt_quant.detection.borrowing import unwrap
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input, as_input
+from trt_quant.signature.shapes import Range
 from trt_quant.signature.structure import flatten_with_paths
 
 _FIXED_TYPES = (bool, int, float, str, type(None))
@@ -72,16 +74,16 @@ def make_examples(
     specs: list[Input | None] = []
     examples: list[Any] = []
     ranges, devices = ShapesCollection(), list({tensor.device for tensor in tensors_of(model)})
+    is_graph = isinstance(model, ExportedProgram) or isinstance(unwrap(model), fx.GraphModule)
+    named: dict[str, Any] = {}
+    shared_sizes: dict[str, int] = {}
     for path, leaf in leaves:
         leaf = as_input(leaf)
         specs.append(leaf if isinstance(leaf, Input) else None)
         if isinstance(leaf, Input):
-            examples.append(_example(leaf, device_of(model) or CPU))
+            examples.append(_example(leaf, device_of(model) or CPU, shared_sizes))
             if leaf.dynamic_axes:
-                # Export would specialize a size that is at most 2.
-                ranges[examples[-1]] = {
-                    axis: Dim.DYNAMIC(max=max(leaf.max_shape[axis], 3)) for axis in leaf.dynamic_axes
-                }
+                ranges[examples[-1]] = _dims(leaf, named if is_graph else None)
         elif isinstance(leaf, Tensor):
             # A new tensor each, or export would merge two arguments that were given the same example.
             example = leaf.detach().clone(memory_format=torch.contiguous_format)
@@ -101,8 +103,39 @@ def make_examples(
         raise TrtQuantError(
             "both `dynamic_shapes` and an Input give shape ranges", remedy="Use one of the two ways."
         )
+    _check_shared_dims(specs)
     args, kwargs = pytree.tree_unflatten(examples, structure)
     return Examples(tuple(args), kwargs, specs, ranges if len(ranges) else dynamic_shapes)
+
+
+def _dims(spec: Input, named: dict[str, Any] | None) -> dict[int, Any]:
+    """Return export's description of the dynamic axes. Those with a name share one from `named`, if given.
+
+    A named ``Dim`` makes export refuse every guard, so it is only for a graph, whose hooks export skips.
+    """
+    dims = {}
+    for axis in spec.dynamic_axes:
+        # Export would specialize a size that is at most 2.
+        largest, name = max(spec.max_shape[axis], 3), dict(spec.shared_dims).get(axis)
+        if name is None or named is None:
+            dims[axis] = Dim.DYNAMIC(max=largest)
+        else:
+            dims[axis] = named.setdefault(
+                name, Dim(f"shared_{len(named)}", min=spec.min_shape[axis], max=largest)
+            )
+    return dims
+
+
+def _check_shared_dims(specs: Sequence[Input | None]) -> None:
+    ranges: dict[str, Range] = {}
+    for spec in filter(None, specs):
+        for axis, name in spec.shared_dims:
+            own = spec.dimensions[axis]
+            if (first := ranges.setdefault(name, own))[::2] != own[::2]:
+                raise TrtQuantError(
+                    f"the dimension {name!r} is both {first.min}..{first.max} and {own.min}..{own.max}",
+                    remedy="Give it one range in all inputs.",
+                )
 
 
 def positional_names(model: nn.Module, examples: Examples) -> tuple[str, ...]:
@@ -121,10 +154,26 @@ def positional_names(model: nn.Module, examples: Examples) -> tuple[str, ...]:
     return (*names, *(f"args_{index}" for index in range(len(examples.args) - len(names))))
 
 
-def _example(spec: Input, device: torch.device) -> Tensor:
+def _example(spec: Input, device: torch.device, shared_sizes: dict[str, int]) -> Tensor:
     # Export specializes sizes of 0 and 1.
     shape = [max(size, 2) if axis in spec.dynamic_axes else size for axis, size in enumerate(spec.opt_shape)]
+    for axis, name in spec.shared_dims:
+        shape[axis] = shared_sizes.setdefault(name, shape[axis])
     return torch.ones(shape, dtype=spec.dtype, device=device)
+
+
+def tie_shared_dims(model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:
+    """Add a hook that requires equal sizes of the axes to which the `Input`s give one name."""
+    names = [*positional[: len(examples.args)], *examples.kwargs]
+
+    def require_equal_sizes(_: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        given, sizes = {**dict(zip(positional, args, strict=False)), **kwargs}, dict[str, Any]()
+        for leaf, spec in zip(pytree.tree_leaves([given[one] for one in names]), examples.specs, strict=True):
+            for axis, name in spec.shared_dims if spec else ():
+                torch._check(sizes.setdefault(name, leaf.shape[axis]) == leaf.shape[axis])
+
+    if any(spec and spec.shared_dims for spec in examples.specs) and not isinstance(model, fx.GraphModule):
+        model.register_forward_pre_hook(require_equal_sizes, prepend=True, with_kwargs=True)
 
 
 def tie_masks(model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
-from trt_quant.compiler.export.examples import Examples, positional_names, tie_masks
+from trt_quant.compiler.export.examples import Examples, positional_names, tie_masks, tie_shared_dims
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
 from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking_paths
@@ -30,6 +30,8 @@ from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import fake_of
 from trt_quant.ir.operators import MOVES, aten, operator_of
+from trt_quant.signature.inputs import Input
+from trt_quant.signature.shapes import ShapeRange
 from trt_quant.signature.signature import FixedValue, Signature, TensorSpec, user_inputs
 from trt_quant.upstream.torch_patches import keyed_pytrees
 from trt_quant.upstream.transformers_patches import padding_without_branches
@@ -89,7 +91,34 @@ def export(
     signature = dataclasses.replace(signature, table_rows=table_rows(program))
     if program is model:
         signature.flatten(examples.args, examples.kwargs)
-    return Exported(program, signature, ranges, model, (ranges,))
+    exported = Exported(program, signature, ranges, model, (ranges,))
+    return _with_declared_profiles(exported, examples.specs)
+
+
+def _with_declared_profiles(exported: Exported, specs: Sequence[Input | None]) -> Exported:
+    """Return it with the profiles of its `Input`s. One that declares none has its range in each."""
+    fakes = {node.name: fake_of(node) for node in user_inputs(exported.program)}
+    declared = {
+        name: spec.profiles for name, spec in zip(fakes, specs, strict=True) if spec and spec.profiles
+    }
+    counts = {name: len(ranges) for name, ranges in declared.items()}
+    if len(set(counts.values())) > 1:
+        raise TrtQuantError(
+            f"the inputs have different numbers of profiles ({counts})",
+            remedy="Give each Input the same number, or none.",
+        )
+    profiles = tuple(
+        exported.ranges.within((name, fakes[name], declared[name][index]) for name in declared)
+        for index in range(max(counts.values(), default=0))
+    )
+    varying = [spec.name for spec in exported.signature.tensor_specs if spec.dynamic_axes]
+    if len(profiles) < 2 or not varying:
+        return exported
+    shapes = tuple(
+        {name: ShapeRange.of(one.spec(name, fakes[name]).dimensions) for name in varying} for one in profiles
+    )
+    signature = dataclasses.replace(exported.signature, profiles=shapes)
+    return dataclasses.replace(exported, signature=signature, profiles=profiles)
 
 
 def with_decode_profile(exported: Exported, names: Sequence[str]) -> Exported:
@@ -144,6 +173,7 @@ def _export_module(
             lora.attach(module)
         _warn_of_nan_weights(module)
         tie_masks(module, examples, positional)
+        tie_shared_dims(module, examples, positional)
         contexts.enter_context(tracking_paths(module))
         contexts.enter_context(padding_without_branches(module))
         contexts.enter_context(keyed_pytrees())

@@ -18,7 +18,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from trt_quant.common.quiet import warn
 from trt_quant.compiler.export.examples import Examples
 from trt_quant.errors import TrtQuantError
-from trt_quant.signature.shapes import Range
+from trt_quant.signature.shapes import Range, ShapeRange
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream.torch_patches import is_about_layout
 
@@ -125,6 +125,28 @@ class SymbolRanges:
         other, symbols = copy.copy(self), [_expression(size) for size in sizes]
         other._bounds = self._bounds | dict.fromkeys(symbols, ValueRanges(1, 1))
         other._optimum = self._optimum | dict.fromkeys(symbols, 1)
+        return other
+
+    def within(self, ranges: Iterable[tuple[str, Tensor, ShapeRange]]) -> SymbolRanges:
+        """Return a copy for one profile, from the name, the fake value and the range of some inputs."""
+        other = copy.copy(self)
+        other._bounds, chosen = dict(self._bounds), dict[Any, int]()
+        for name, fake, shapes in ranges:
+            for axis, (size, sizes) in enumerate(zip(fake.shape, shapes.dimensions, strict=True)):
+                if len((expression := _expression(size)).free_symbols) != 1:
+                    continue
+                (symbol,) = expression.free_symbols
+                low, optimum, high = (_solve(expression, one) for one in sizes)
+                low, high = max(low, other._bounds[symbol].lower), min(high, other._bounds[symbol].upper)
+                if low > high:
+                    raise TrtQuantError(
+                        f"dimension {axis} is tied to one that is never {sizes.min}..{sizes.max}",
+                        where=f"input {name!r}",
+                        remedy="Give tied dimensions the same range in each profile.",
+                    )
+                other._bounds[symbol] = ValueRanges(low, high)
+                chosen[symbol] = int(min(max(chosen.get(symbol, optimum), low), high))
+        other._optimum = self._optimum | chosen
         return other
 
     def knows(self, size: int | torch.SymInt) -> bool:

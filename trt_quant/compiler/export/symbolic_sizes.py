@@ -1,4 +1,4 @@
-"""Keeps a size dynamic where the model only repackages it, with ``int(size)`` or ``torch.as_tensor(size)``."""
+"""Keeps a size dynamic through ``int(size)`` or ``torch.as_tensor(size)``."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Int(int, metaclass=_LikeInt):
 
 @functools.cache
 def _can_replace_int(source: ModuleType) -> bool:
-    """Whether the file calls ``int``, and has no use for it that `_Int` would change, like ``type(x) is int``."""
+    """Whether the file calls ``int``, and has no use of it like ``type(x) is int``, which would change."""
     try:
         nodes = list(ast.walk(ast.parse(inspect.getsource(source))))
     except (OSError, TypeError, SyntaxError):

@@ -163,7 +163,7 @@ def _for_tensors(file: str, manifest: Manifest, options: PackageOptions) -> tupl
             least, most = (0,) * found.dim(), (_LARGEST,) * found.dim()
             dtype = str(found.dtype).removeprefix("torch.")
             known[name] = known[name] or TensorEntry(least, least, most, name, dtype, (None,) * found.dim())
-    batching = batching_of(inputs, manifest.outputs, manifest.rows_mix_at)
+    batching = batching_of(inputs, manifest.outputs, manifest.rows_mix_at, manifest.has_profiles)
     outputs: Any = list(known.values())
     config = _tensor_config(options, inputs, outputs, batching, backend="python")
     return config, config.max_batch_size or 1, batching.unbatched_reason

@@ -10,6 +10,7 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from trt_quant.compiler.passes.autocast.choosing import BATCH_NORM, choose_calls, is_layer
+from trt_quant.compiler.passes.layers.eager_attention import level_swamped_rows
 from trt_quant.compiler.passes.normalizing.decompositions import narrow_mask
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.graph import Graph, fake_of, named_arguments, set_argument
@@ -55,7 +56,7 @@ def autocast(graph: Graph, dtype: torch.dtype, keeps_interface: bool = True) -> 
                 node.args = (as_narrow(node.args[0]), *map_arg(node.args[1:], as_it_was))
             elif node.target is not DEQUANTIZE:
                 if kind_of(node.target) == "attention":
-                    _saturate_mask(graph, node, dtype)
+                    _narrow_its_mask(graph, node, dtype)
                 node.args, node.kwargs = map_arg((node.args, node.kwargs), as_narrow)
             graph.retype([node], torch.float32, dtype)
     graph.remove_unused()
@@ -74,9 +75,13 @@ def _narrow_quantizer(quantizer: Quantizer, dtype: torch.dtype) -> fx.Node:
     return new
 
 
-def _saturate_mask(graph: Graph, attention: fx.Node, dtype: torch.dtype) -> None:
+def _narrow_its_mask(graph: Graph, attention: Any, dtype: torch.dtype) -> None:
     mask = named_arguments(attention)["attn_mask"]
     if _type_of(mask) == torch.float32:
+        query = attention.args[0]
+        if dtype == torch.float16:
+            query, mask = level_swamped_rows(graph, query, mask)
+        set_argument(attention, "query", query)
         set_argument(attention, "attn_mask", inline(graph, narrow_mask, mask, dtype))
 
 

@@ -114,14 +114,19 @@ def _kept_in_fp32(graph: Graph, dtype: torch.dtype) -> tuple[set[fx.Node], set[f
         if not _is_fp32(node):
             if _has_unfit_constant(graph, node, limits):
                 kept.add(node)
-        elif node in sources or _grows(node) or _has_unfit_constant(graph, node, limits):
-            unbounded.add(node)
-        elif not unbounded.isdisjoint(node.all_input_nodes) and not _is_bounded(graph, node, unbounded):
+        elif (
+            node in sources
+            or _grows(node)
+            or _has_unfit_constant(graph, node, limits)
+            or (not unbounded.isdisjoint(node.all_input_nodes) and not _is_bounded(graph, node, unbounded))
+        ):
             unbounded.add(node)
     kept |= unbounded
     # A layer's quantizers and packed weights have the layer's type.
     operands = [one for node in kept if is_layer(node) for one in node.all_input_nodes]
-    kept |= _behind(operands, lambda n: is_movement(n) or _is_quantized(graph, n), lambda n: not is_movement(n))
+    kept |= _behind(
+        operands, lambda n: is_movement(n) or _is_quantized(graph, n), lambda n: not is_movement(n)
+    )
     return kept, unbounded
 
 
@@ -148,7 +153,12 @@ def _grows(node: Any) -> bool:
 def _has_unfit_constant(graph: Graph, node: fx.Node, limits: torch.finfo) -> bool:
     """Whether a constant would overflow, or would underflow where it is a factor or an epsilon."""
     name = operator_of(node)
-    if node.target is BATCH_NORM or _is_quantized(graph, node) or name in _NORMS or kind_of(node.target) == "attention":
+    if (
+        node.target is BATCH_NORM
+        or _is_quantized(graph, node)
+        or name in _NORMS
+        or kind_of(node.target) == "attention"
+    ):
         return False
     is_arithmetic = name in ARITHMETIC | {"clamp", "eq", "ne", "lt", "le", "gt", "ge"}
     for item in pytree.tree_leaves((node.args, dict(node.kwargs))):
@@ -200,7 +210,7 @@ def _angles(graph: Graph) -> set[fx.Node]:
 
 
 def _masking(graph: Graph) -> set[fx.Node]:
-    """Return each softmax that follows a mask, with the calls that apply it. An input may hold any fill value."""
+    """Return each masked softmax, with the calls that mask it. An input may hold any fill value."""
     found: set[fx.Node] = set()
     for node in graph.calls(aten._softmax.default):
         if calls := _behind(node.all_input_nodes, lambda one: operator_of(one) in _MASKING):

@@ -2,6 +2,9 @@
 
     softmax(q @ k.T * s + mask) @ v  ->  scaled_dot_product_attention(q, k, v, mask, scale=s)
 
+The builder finds the plain form by itself, and then needs no kernel to scale the query. So this is done only
+where it fails to: if the three operands are quantized, or if the scores of 16-bit operands are in FP32.
+
 Between the matmuls there may be constant factors, masks, casts, and reshapes of the leading axes. Any other
 call, such as a soft cap or a quantizer, or any other reader of the scores or the weights, prevents it.
 """
@@ -17,10 +20,11 @@ from torch import Tensor, fx
 
 from trt_quant.compiler.passes.layers.operands import is_movement
 from trt_quant.compiler.passes.normalizing.decompositions import narrow_mask
+from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.ir.dataflow import tensor_users
 from trt_quant.ir.graph import Graph, constant_of, fake_of
-from trt_quant.ir.operators import aten, operator_of
+from trt_quant.ir.operators import aten, operator_of, swamping_fill
 from trt_quant.ir.quantizer import Quantizer
 from trt_quant.ir.tracing import inline
 
@@ -32,7 +36,7 @@ _LARGEST_HEAD = 256
 
 @dataclass
 class _Mask:
-    """A tensor that is added to the scores or, with a `fill` value, one that says which of them to replace.
+    """A tensor that is added to the scores or, with `keeps`, one that says which of them to hide.
 
     Attributes:
         call: Where it is applied.
@@ -43,8 +47,7 @@ class _Mask:
     call: fx.Node
     values: fx.Node
     factor: float
-    fill: float | None = None
-    keeps: bool = False
+    keeps: bool | None = None
 
 
 @dataclass
@@ -55,6 +58,10 @@ class _Match:
     scale: float
     masks: list[_Mask]
 
+    @property
+    def value(self) -> fx.Node:
+        return self.second.args[1]
+
 
 def fuse_attention(graph: Graph, in_fp32: bool) -> None:
     """Rewrite each such attention. The fused kernel has 16 bits, so an FP32 one is left unless `in_fp32`."""
@@ -62,7 +69,7 @@ def fuse_attention(graph: Graph, in_fp32: bool) -> None:
         return  # `share_cached_heads` has the form for a cache.
     for softmax in graph.calls(aten._softmax.default):
         match = _match(softmax)
-        if match and _suits_the_kernel(graph, match) and (in_fp32 or fake_of(match.second).element_size() == 2):
+        if match and _gains(graph, match, in_fp32):
             with graph.before(match.second):
                 graph.replace(match.second, _attend(graph, match))
     graph.remove_unused()
@@ -127,7 +134,7 @@ def _unmasked(node: Any, factor: float) -> tuple[fx.Node, _Mask] | None:
         for keeps, (scores, other) in ((True, choices), (False, choices[::-1])):
             fill = constant_of(other)
             if isinstance(fill, int | float) and fill * factor <= _HIDING and _are_scores(scores, node):
-                return scores, _Mask(node, condition, factor, fill, keeps)
+                return scores, _Mask(node, condition, factor, keeps)
     return None
 
 
@@ -140,26 +147,30 @@ def _are_scores(node: Any, masked: fx.Node) -> bool:
     return node.target in _MATMULS or _unmasked(node, 1.0) is not None
 
 
-def _suits_the_kernel(graph: Graph, match: _Match) -> bool:
-    query, key, value = operands = (*match.first.args, match.second.args[1])
-    fakes, size = fake_of(operands), fake_of(query).shape[-1]
-    if any(one.dim() not in (3, 4) or one.dtype != fakes[0].dtype for one in fakes):
+def _gains(graph: Graph, match: _Match, in_fp32: bool) -> bool:
+    """Whether the kernel takes these operands, and the builder would not find it."""
+    query, key, value = operands = (*match.first.args, match.value)
+    origins = [_steps(one)[-1] for one in operands]
+    dtype, size = fake_of(origins[2]).dtype, fake_of(query).shape[-1]
+    if any(one.dim() not in (3, 4) for one in fake_of(operands)):
+        return False
+    if any(fake_of(one).dtype != dtype for one in origins) or not (in_fp32 or dtype.itemsize == 2):
         return False
     if _shape(query)[:-2] != _shape(key)[:-2] or _shape(value)[:-2] != _shape(match.second.args[0])[:-2]:
         return False
-    if not all(isinstance(one, int) for one in (size, fakes[2].shape[-1])) or fakes[2].shape[-1] != size:
+    if not isinstance(size, int) or _shape(value)[-1] != str(size) or size % 8 or size > _LARGEST_HEAD:
         return False
-    origins = [_origin(_unscaled(one)[0]) for one in operands]
-    # With some operands quantized, a matmul of its own may be native. Weights belong to a linear layer.
-    is_alike = len({Quantizer.of(graph, origin) is None for origin in origins}) == 1
-    is_stored = any(all(map(graph.is_constant, origin.all_input_nodes)) and origin.op != "placeholder" for origin in origins[1:])
-    return is_alike and not is_stored and size % 8 == 0 and size <= _LARGEST_HEAD
+    if any(graph.is_constant(one) or one.target is DEQUANTIZE for one in origins):
+        return False
+    # With only some operands quantized, a matmul of its own may be native.
+    quantized = sum(Quantizer.of(graph, origin) is not None for origin in origins)
+    return quantized == 3 or (quantized == 0 and fake_of(match.first).dtype != dtype)
 
 
 def _attend(graph: Graph, match: _Match) -> fx.Node:
-    (query, query_factor), (transposed, key_factor) = map(_unscaled, match.first.args)
-    key, factor = _unscaled(_transposed(graph, transposed))
-    value, scale = match.second.args[1], match.scale * query_factor * key_factor * factor
+    (query, query_factor), (key, key_factor) = (_unscaled(graph, one) for one in match.first.args)
+    value, value_factor = _unscaled(graph, match.value)
+    key, scale = _transposed(graph, key), match.scale * query_factor * key_factor
     # The batch and the heads, which a bmm has as one axis.
     shaped = [query, *(mask.call for mask in match.masks), match.softmax, value]
     model = next((n for n in shaped if fake_of(n).dim() == 4 and isinstance(fake_of(n).shape[1], int)), None)
@@ -181,18 +192,22 @@ def _attend(graph: Graph, match: _Match) -> fx.Node:
             elif fake_of(values).dim() > 2:
                 values = graph.reshape(values, graph.sizes(values)[-2:])
         dtype = fake_of(mask.call).dtype
-        total = inline(graph, _with_mask, total, values, mask.factor, mask.fill, mask.keeps, dtype)
+        total = inline(graph, _with_mask, total, values, mask.factor, mask.keeps, dtype)
     if total is not None:
+        query, total = level_swamped_rows(graph, query, inline(graph, _finite, total))
         total = inline(graph, narrow_mask, total, fake_of(query).dtype)
     result = graph.call(aten.scaled_dot_product_attention.default, query, key, value, total, scale=scale)
+    result = graph.cast(result, fake_of(match.second).dtype)
+    if value_factor != 1:
+        result = graph.call(aten.mul.Tensor, result, value_factor)
     if _shape(result) == _shape(match.second):
         return result
-    return graph.reshape(result, [*graph.sizes(match.second.args[1])[:-2], *graph.sizes(result)[-2:]])
+    return graph.reshape(result, [*graph.sizes(match.value)[:-2], *graph.sizes(result)[-2:]])
 
 
 def _sizes(graph: Graph, match: _Match, node: fx.Node) -> list[Any]:
     """Return the node's sizes, read from values that outlive the rewrite where they have them."""
-    lasting = (*match.first.args, match.second.args[1], *(mask.values for mask in match.masks))
+    lasting = (*match.first.args, match.value, *(mask.values for mask in match.masks))
     known = {
         name: size
         for one in reversed((*lasting, node))
@@ -202,37 +217,81 @@ def _sizes(graph: Graph, match: _Match, node: fx.Node) -> list[Any]:
 
 
 def _with_mask(
-    total: Tensor | None, values: Tensor, factor: float, fill: float | None, keeps: bool, dtype: torch.dtype
+    total: Tensor | None, values: Tensor, factor: float, keeps: bool | None, dtype: torch.dtype
 ) -> Tensor:
-    if fill is None:
+    if keeps is None:
         values = values.to(dtype) if factor == 1 else values.to(dtype) * factor
         return values if total is None else total + values
-    kept = torch.zeros((), dtype=dtype) if total is None else total
-    hidden = torch.full((), fill, dtype=dtype) * factor
+    kept, hidden = torch.zeros((), dtype=dtype) if total is None else total, torch.finfo(dtype).min
     return torch.where(values, kept, hidden) if keeps else torch.where(values, hidden, kept)
 
 
-def _unscaled(node: Any) -> tuple[Any, float]:
-    scale = 1.0
-    while (factor := _factor(node)) is not None:
-        node, scale = node.args[0], scale * factor
-    return node, scale
+def _finite(mask: Tensor) -> Tensor:
+    return torch.atleast_2d(mask.clamp(min=torch.finfo(mask.dtype).min))
+
+
+def level_swamped_rows(graph: Graph, query: fx.Node, mask: fx.Node) -> tuple[fx.Node, fx.Node]:
+    """Return a query and an additive mask with which a row of nothing but fill values has equal weights.
+
+    Left padding makes such rows. The model's sum loses their scores, but the kernel's wider one would not.
+    """
+    is_swamped = inline(graph, _is_swamped, mask)
+    if graph.is_constant(is_swamped) and not graph.value(is_swamped).any():
+        return query, mask
+    *steps, origin = _steps(query)
+    quantizer = Quantizer.of(graph, origin)
+    if quantizer and quantizer.format.is_per_tensor and all(map(is_movement, steps)):
+        # The quantizer must stay next to the layer.
+        values = _viewed(graph, quantizer.input, steps)
+        query = quantizer.again(inline(graph, _zeroed, values, is_swamped)).node
+    else:
+        query = inline(graph, _zeroed, query, is_swamped)
+    return query, inline(graph, _zeroed, mask, is_swamped)
+
+
+def _is_swamped(mask: Tensor) -> Tensor:
+    largest = mask.amax(-1, keepdim=True)
+    return (largest <= swamping_fill(mask.dtype)) & (largest > -torch.inf)
+
+
+def _zeroed(values: Tensor, rows: Tensor) -> Tensor:
+    return torch.where(rows, 0, values)
+
+
+def _steps(node: Any) -> list[Any]:
+    """Return the operand, and each value before it across views, constant factors and casts to FP32."""
+    steps = [node]
+    while is_movement(node) or _factor(node) is not None or _is_upcast(node):
+        steps.append(node := node.args[0])
+    return steps
+
+
+def _is_upcast(node: Any) -> bool:
+    is_cast = node.target is aten._to_copy.default and _only_converts(node)
+    return is_cast and fake_of(node).element_size() > fake_of(node.args[0]).element_size()
+
+
+def _unscaled(graph: Graph, node: fx.Node) -> tuple[fx.Node, float]:
+    """Return the operand without those factors and casts, and the product of the factors."""
+    *steps, origin = _steps(node)
+    while steps and is_movement(steps[-1]):
+        origin = steps.pop()
+    return _viewed(graph, origin, steps), math.prod(_factor(step) or 1.0 for step in steps)
+
+
+def _viewed(graph: Graph, values: fx.Node, steps: list[Any]) -> fx.Node:
+    for view in filter(is_movement, reversed(steps)):
+        values = graph.call(view.target, values, *view.args[1:], **view.kwargs)
+    return values
 
 
 def _transposed(graph: Graph, node: Any) -> fx.Node:
     """Swap the last two axes, by changing the permutation that made the node if there is one."""
-    rank = fake_of(node).dim()
-    order = list(range(rank))
+    order = list(range(fake_of(node).dim()))
     if node.target is aten.permute.default:
-        node, order = node.args[0], [axis % rank for axis in node.args[1]]
+        node, order = node.args[0], [axis % len(order) for axis in node.args[1]]
     order[-2:] = order[-1], order[-2]
     return node if order == sorted(order) else graph.call(aten.permute.default, node, order)
-
-
-def _origin(node: Any) -> fx.Node:
-    while is_movement(node):
-        node = node.args[0]
-    return node
 
 
 def _shape(node: Any) -> list[str]:
