@@ -31,7 +31,7 @@ def test_every_argument_is_taken_at_its_default():
     }
     arguments |= {"inputs": [X], "use_explicit_typing": True, "debug": False, "target": "sm120"}
     with warnings.catch_warnings(action="error", category=TrtQuantWarning):
-        trt_quant.compile(module=mlp(16, 16), **arguments)
+        trt_quant.compile(mlp(16, 16), **arguments)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: nn.Module | ExportedProgram = None,  # type: ignore[assignment]
+    model: nn.Module | ExportedProgram,
     inputs: Any = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -44,10 +44,6 @@ def compile(
     Raises:
         TrtQuantError: With the module, the cause and the remedy; or the stage, if the fault is ours.
     """
-    # Torch-TensorRT's names for it.
-    for name in ("module", "exported_program"):
-        if model is None:
-            model = settings.pop(name, None)
     if inputs is not None and arg_inputs is not None:
         raise TrtQuantError("got both `inputs` and `arg_inputs`", remedy="Pass one: they mean the same.")
     inputs = arg_inputs if inputs is None else inputs

@@ -111,7 +111,7 @@ _REFUSED_WHEN_ON = {
     "strip_engine_weights": "The weights are packed for one plan, and can't be refitted from the model.",
     "use_distributed_mode_trace": "Compile each rank's part on its own.",
 }
-_NO_CALIBRATION = "What stays in FP32 is decided from the graph. Add to it with autocast_excluded_nodes."
+_NO_CALIBRATION = "What stays in FP32 is decided from the graph. Exclude more layers by name."
 # By a part of the setting's name.
 _WHY_IGNORED = {
     "autocast_calibration": _NO_CALIBRATION,

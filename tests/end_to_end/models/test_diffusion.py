@@ -1,5 +1,6 @@
 """diffusers' models, compiled inside their real pipelines."""
 
+import diffusers
 import pytest
 import torch
 from torch import nn
@@ -136,3 +137,20 @@ def test_on_the_gpu(model):
     expected = generate(pipe, 24, 16)
     compile_in_place(pipe, denoiser_name(pipe), target=None, simulate=False, disable_tf32=True)
     assert decibels(expected, generate(pipe, 24, 16)) > 40
+
+
+@pytest.mark.slow
+def test_qwen_image_takes_prompts_of_any_length_between_those_seen():
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 16}
+    model = diffusers.QwenImageTransformer2DModel(2, 16, 4, 1, axes_dims_rope=(8, 4, 4), **sizes).eval()
+    pipe, latents, text = nn.ModuleDict({"denoiser": model}), torch.randn(1, 16, 16), torch.randn(1, 12, 16)
+
+    def denoise(length):
+        mask = (torch.arange(length) != 2).long()[None]
+        return pipe.denoiser(latents, text[:, :length], mask, torch.ones(1) / 3, [[(1, 4, 4)]]).sample
+
+    expected = denoise(8)
+    trt_quant.compile_submodule(
+        pipe, "denoiser", lambda: [denoise(4), denoise(12)], target="sm120", simulate=True
+    )
+    assert decibels(expected, denoise(8)) > 70
