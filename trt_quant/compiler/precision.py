@@ -14,7 +14,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.upstream import torch_tensorrt
 from trt_quant.upstream.settings import overloads
 
-_HALF_TYPES = (torch.float16, torch.bfloat16)
+HALF_TYPES = (torch.float16, torch.bfloat16)
 _QUANTIZED_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2)
 _OTHER_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 
@@ -39,11 +39,11 @@ class Autocast:
         is_on = settings.pop("enable_autocast", False)
         if not isinstance(is_on, bool):
             raise _invalid("enable_autocast", is_on, "True or False")
-        types = [dtype for dtype in _HALF_TYPES if dtype in enabled]
+        types = [dtype for dtype in HALF_TYPES if dtype in enabled]
         if not (types or is_on):
             return None
         named = _types("autocast_low_precision_type", settings.pop("autocast_low_precision_type", None))
-        if len(named) > 1 or not set(named) <= set(_HALF_TYPES):
+        if len(named) > 1 or not set(named) <= set(HALF_TYPES):
             raise _invalid("autocast_low_precision_type", named, "torch.float16 or torch.bfloat16")
         patterns = _listed(settings.pop("autocast_excluded_nodes", None))
         try:

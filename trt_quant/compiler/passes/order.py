@@ -105,7 +105,7 @@ def _prepare(exported: Exported, options: Options) -> tuple[Graph, PassRunner]:
 
 def _fuse_attention(run: PassRunner, options: Options, *, in_fp32: bool) -> None:
     if not (options.upstream.decompose_attention or leaves_layers_to_torch(options)):
-        run(fuse_attention, in_fp32 or options.quantize_attention)
+        run(fuse_attention, options.upstream, in_fp32 or options.quantize_attention)
 
 
 def _finish(run: PassRunner, toolchain: Toolchain) -> None:

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from trt_quant.compiler.passes.autocast.choosing import BATCH_NORM, choose_calls, is_layer
 from trt_quant.compiler.passes.layers.eager_attention import level_swamped_rows
 from trt_quant.compiler.passes.normalizing.decompositions import narrow_mask
+from trt_quant.compiler.precision import HALF_TYPES
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.graph import Graph, fake_of, named_arguments, set_argument
 from trt_quant.ir.operators import aten, kind_of
@@ -21,7 +22,7 @@ from trt_quant.ir.tracing import inline
 
 def is_in_fp32(graph: Graph) -> bool:
     """Whether no layer has 16 bits. What a 16-bit model computes in FP32, it does on purpose."""
-    return all(fake_of(node).dtype.itemsize > 2 for node in graph.calls() if is_layer(node))
+    return not any(_type_of(node) in HALF_TYPES for node in graph.calls() if is_layer(node))
 
 
 def autocast(graph: Graph, dtype: torch.dtype, keeps_interface: bool = True) -> None:

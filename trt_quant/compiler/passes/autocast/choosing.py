@@ -24,7 +24,7 @@ from trt_quant.detection.borrowing import unwrap
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.ir.dataflow import downstream_of
-from trt_quant.ir.graph import Graph, clean_path, fake_of, module_path
+from trt_quant.ir.graph import Graph, clean_path, fake_of, is_empty, module_path
 from trt_quant.ir.marks import mark, marks
 from trt_quant.ir.operators import ARITHMETIC, aten, kind_of, operator_of
 from trt_quant.ir.quantizer import Quantizer, quantizers
@@ -143,7 +143,7 @@ def _is_bounded(graph: Graph, node: fx.Node, unbounded: set[fx.Node]) -> bool:
 
 def _grows(node: Any) -> bool:
     name = operator_of(node)
-    if name == "sum":
+    if name == "sum" and not is_empty(fake_of(node)):
         terms = fake_of(node.args[0]).numel() // fake_of(node).numel() if fake_of(node).dim() else math.inf
         terms = getattr(getattr(terms, "node", None), "expr", terms)
         return not (getattr(terms, "is_number", True) and terms <= _SHORT_SUM)
@@ -186,9 +186,9 @@ def _largest(graph: Graph, node: Any) -> float:
     if (weight := read_weight(graph, node)) is not None:
         scale = weight.scale.float().abs().max() * (1 if weight.global_scale is None else weight.global_scale)
         return float(scale) * weight.format.element.high
-    if not graph.is_constant(node) or not graph.value(node).numel():
+    values = graph.value(node) if graph.is_constant(node) else None
+    if values is None or values.layout != torch.strided or not values.numel():
         return 0.0
-    values = graph.value(node)
     if not math.isfinite(largest := float(torch.stack(values.aminmax()).abs().max())):
         largest = float(values.nan_to_num(0, 0, 0).abs().max())
     return largest

@@ -18,15 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from trt_quant.compiler.convertibility import why_not_convertible
 from trt_quant.compiler.passes.layers.operands import is_movement
 from trt_quant.compiler.passes.normalizing.decompositions import narrow_mask
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.ir.dataflow import tensor_users
 from trt_quant.ir.graph import Graph, constant_of, fake_of
+from trt_quant.ir.marks import marks
 from trt_quant.ir.operators import aten, operator_of, swamping_fill
 from trt_quant.ir.quantizer import Quantizer
 from trt_quant.ir.tracing import inline
+from trt_quant.upstream.registry import is_excluded
 
 _MATMULS = (aten.matmul.default, aten.bmm.default)
 # A fill value at most this gives a weight of exactly 0, as adding it to the score does.
@@ -63,15 +66,18 @@ class _Match:
         return self.second.args[1]
 
 
-def fuse_attention(graph: Graph, in_fp32: bool) -> None:
+def fuse_attention(graph: Graph, settings: Any, in_fp32: bool) -> None:
     """Rewrite each such attention. The fused kernel has 16 bits, so an FP32 one is left unless `in_fp32`."""
     if any(graph.calls(UPDATE_CACHE)):
         return  # `share_cached_heads` has the form for a cache.
     for softmax in graph.calls(aten._softmax.default):
         match = _match(softmax)
-        if match and _gains(graph, match, in_fp32):
-            with graph.before(match.second):
-                graph.replace(match.second, _attend(graph, match))
+        if not match or not _is_the_models(match, settings) or not _gains(graph, match, in_fp32):
+            continue
+        with graph.before(match.second):
+            layer, result = _attend(graph, match)
+        if why_not_convertible(layer, settings) is None:
+            graph.replace(match.second, result)
     graph.remove_unused()
 
 
@@ -97,6 +103,13 @@ def _match(softmax: Any) -> _Match | None:
         else:
             break
     return None
+
+
+def _is_the_models(match: _Match, settings: Any) -> bool:
+    """Whether the model wrote it, and the user leaves it to us. What we decomposed, we did for a reason."""
+    is_written = any(probe.kind == "matmul" for probe in marks(match.second).probes)
+    calls = (match.first, match.softmax, match.second)
+    return is_written and not any(is_excluded(call, settings) for call in calls)
 
 
 def _only_converts(node: Any) -> bool:
@@ -167,7 +180,8 @@ def _gains(graph: Graph, match: _Match, in_fp32: bool) -> bool:
     return quantized == 3 or (quantized == 0 and fake_of(match.first).dtype != dtype)
 
 
-def _attend(graph: Graph, match: _Match) -> fx.Node:
+def _attend(graph: Graph, match: _Match) -> tuple[fx.Node, fx.Node]:
+    """Add the attention. Return it, and what takes the place of the second matmul."""
     (query, query_factor), (key, key_factor) = (_unscaled(graph, one) for one in match.first.args)
     value, value_factor = _unscaled(graph, match.value)
     key, scale = _transposed(graph, key), match.scale * query_factor * key_factor
@@ -196,13 +210,13 @@ def _attend(graph: Graph, match: _Match) -> fx.Node:
     if total is not None:
         query, total = level_swamped_rows(graph, query, inline(graph, _finite, total))
         total = inline(graph, narrow_mask, total, fake_of(query).dtype)
-    result = graph.call(aten.scaled_dot_product_attention.default, query, key, value, total, scale=scale)
-    result = graph.cast(result, fake_of(match.second).dtype)
+    layer = graph.call(aten.scaled_dot_product_attention.default, query, key, value, total, scale=scale)
+    result = graph.cast(layer, fake_of(match.second).dtype)
     if value_factor != 1:
         result = graph.call(aten.mul.Tensor, result, value_factor)
-    if _shape(result) == _shape(match.second):
-        return result
-    return graph.reshape(result, [*graph.sizes(match.value)[:-2], *graph.sizes(result)[-2:]])
+    if _shape(result) != _shape(match.second):
+        result = graph.reshape(result, [*graph.sizes(match.value)[:-2], *graph.sizes(result)[-2:]])
+    return layer, result
 
 
 def _sizes(graph: Graph, match: _Match, node: fx.Node) -> list[Any]:
