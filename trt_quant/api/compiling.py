@@ -38,8 +38,8 @@ def compile(
         target: ``"sm89"``, or several. The default is this machine's GPU, or else every architecture from
             sm80 on that has the model's formats.
         require_native: Raise, naming the layers, instead of emulating them.
-        settings: Torch-TensorRT's settings, under their own names, and ours: `quantize_attention`,
-            `compare_fp16`, and `lora_rank` with `lora_modules`, for adapters that can be swapped.
+        settings: Torch-TensorRT's settings, under their own names, such as `enabled_precisions`, and ours:
+            `quantize_attention`, `compare_fp16`, and `lora_rank` with `lora_modules`, for swappable adapters.
 
     Raises:
         TrtQuantError: With the module, the cause and the remedy; or the stage, if the fault is ours.
