@@ -107,7 +107,7 @@ class TransformersNames(Names):
 
     def may_be_unused(self, key: str) -> bool:
         patterns = [*(self._model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$"]
-        patterns += [r"\.position_ids$", r"\.masked_bias$"]
+        patterns += [r"\.position_ids$", r"\.masked_bias$", r"\.num_batches_tracked$"]
         variants = key, self._renamed(key, [])[0]
         is_computed = f"{self.module(key)}.{key.rpartition('.')[2]}" in self._unsaved
         return is_computed or any(re.search(pattern, name) for pattern in patterns for name in variants)

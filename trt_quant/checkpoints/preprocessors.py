@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trt_quant.checkpoints import timm_models
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import encoding_of, first_line
 from trt_quant.errors import TrtQuantError
@@ -81,12 +82,20 @@ def source_folder(model: Any) -> Path | None:
     return folder_of(str(getattr(model.config, "name_or_path", "")))
 
 
+def has_processor(model: Any) -> bool:
+    if (folder := source_folder(model)) is None:
+        return False
+    # timm describes its preprocessing in the model's config.
+    is_timm = getattr(model.config, "model_type", None) == timm_models.MODEL_TYPE
+    return is_timm or any((folder / name).exists() for name in PROCESSOR_FILES)
+
+
 def load_processor(model: Any, auto_class: str) -> Any:
     import transformers
 
     remedy = "Save the processor beside the weights, or pass a .safetensors file of the model's inputs."
     folder = source_folder(model)
-    if folder is None or not any((folder / name).exists() for name in PROCESSOR_FILES):
+    if not has_processor(model):
         where = str(folder or type(model).__name__)
         raise TrtQuantError(f"it has no {PROCESSOR_FILES[0]}", where=where, remedy=remedy)
     try:

@@ -22,6 +22,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from trt_quant.checkpoints import timm_models
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.shards import Shards
 from trt_quant.common.text import first_line
@@ -91,6 +92,7 @@ def build(config: Settings, dtype: torch.dtype, *, headless: bool = False) -> An
     """With `headless`, leave out the head that the config names, as sentence-transformers does."""
     import transformers
 
+    config = timm_models.as_transformers_config(config)
     model_type = config.get("model_type", str)
     if model_type not in transformers.CONFIG_MAPPING:
         cause = f"is {model_type!r}, which transformers {transformers.__version__} doesn't have"
