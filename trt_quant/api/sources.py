@@ -13,17 +13,42 @@ from trt_quant.api.compiling import compile
 from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.faults import reporting_faults
-from trt_quant.common.quiet import quiet
+from trt_quant.common.quiet import quiet, warn
 from trt_quant.data.batches import Batch
 from trt_quant.data.example_inputs import inputs_for
+from trt_quant.errors import ExportError, TrtQuantWarning
 from trt_quant.generation.preprocessors import pack_tokenizer
 from trt_quant.quantization.recipe import Recipe
-from trt_quant.signature.shapes import Shapes
+from trt_quant.signature.inputs import Input
+from trt_quant.signature.shapes import Range, Shapes
 
 
 def compile_for(model: Any, shapes: Shapes, **how: Any) -> CompiledModule:
     """Compile a model for the inputs that `shapes` describes. `how` holds keyword arguments for `compile`."""
-    return _compile_with(model, inputs_for(model, shapes), how)
+    return _compile_within(model, inputs_for(model, shapes), shapes, how)
+
+
+def _compile_within(model: Any, arguments: Batch, shapes: Shapes, how: dict[str, Any]) -> CompiledModule:
+    """Give up a range of image sizes that the user did not ask for, if export does not cover all of it."""
+    image = arguments.kwargs.get("pixel_values")
+    if image is None or shapes.inputs or shapes.image_size or not set(image.dynamic_axes) - {0}:
+        return _compile_with(model, arguments, how)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*export assumed", TrtQuantWarning)
+            return _compile_with(model, arguments, how)
+    except (TrtQuantWarning, ExportError):
+        height, width = image.opt_shape[-2:]
+    warn(
+        f"the processor makes images of many sizes, but {type(model).__name__} does not export for all of "
+        f"them. The engine takes {height} x {width} pixels only. --image-size or --input sets another size."
+    )
+    fixed = {
+        name: Input.of_ranges([spec.dimensions[0], *map(Range.fixed, spec.opt_shape[1:])], spec.dtype)
+        for name, spec in arguments.kwargs.items()
+        if name.startswith("pixel_")
+    }
+    return _compile_with(model, Batch((), arguments.kwargs | fixed), how)
 
 
 def _compile_with(model: Any, arguments: Batch, how: dict[str, Any]) -> CompiledModule:
@@ -50,7 +75,7 @@ def compile_source(model: Any, shapes: Shapes, recipe: Recipe | None, **how: Any
     arguments = inputs_for(model, shapes)
     with reporting_faults("quantize"):
         quantized = quantize_by(model, recipe, how.get("target"), shapes=shapes)
-    compiled = _compile_with(quantized, arguments, how)
+    compiled = _compile_within(quantized, arguments, shapes, how)
     if "input_ids" not in artifact_of(compiled).main.signature.arguments or not hasattr(model, "config"):
         return compiled
     # For the server's embeddings. A model that needs none should not warn of it.

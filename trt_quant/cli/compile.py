@@ -110,7 +110,9 @@ def compile(
             where=source,
             remedy="Quantize the model before exporting it.",
         )
-    how = {"target": parse_targets(target or None) or None, "require_native": require_native}
+    # Only a check: a GPU's name says more than its architecture, so it is passed on as written.
+    parse_targets(target or None)
+    how: dict[str, Any] = {"target": target or None, "require_native": require_native}
     how |= {"quantize_attention": quantize_attention, "compare_fp16": compare_fp16}
     how |= _parse_settings(settings or ())
     cache = {"growing_cache": growing_cache, "key_lengths": key_lengths}

@@ -17,9 +17,9 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Target = Annotated[
     list[str] | None,
     Option(
-        metavar="SM",
-        help="An architecture such as sm89; repeat it for several. The default is this machine's GPU, or "
-        "else all that have the model's formats.",
+        metavar="GPU",
+        help="An architecture such as sm89, or a GPU's name such as 'RTX 4090'; repeat it for several. The "
+        "default is this machine's GPU, or else all that have the model's formats.",
     ),
 ]
 Dtype = Annotated[
@@ -36,11 +36,14 @@ Batch = Annotated[str | None, Option(metavar="RANGE", help=f"{_SHAPES} The defau
 Length = Annotated[
     str | None,
     Option(
-        metavar="RANGE", help="The sequence length. The default is 1..128..512, within the model's limit."
+        metavar="RANGE",
+        help="The sequence length. The default is 1..128..512 tokens, within the model's limit, or for audio "
+        "the samples or frames of 0.1..5..30 seconds.",
     ),
 ]
 ImageSize = Annotated[
-    str | None, Option(metavar="RANGE", help="Height and width. The default is the config's, or else 224.")
+    str | None,
+    Option(metavar="RANGE", help="Height and width. The default is what the checkpoint's processor makes."),
 ]
 Inputs = Annotated[
     list[str] | None,

@@ -30,7 +30,6 @@ from trt_quant.data.text import BatchLimits, text_batches
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.shapes import Shapes
 
-_KINDS = {"input_ids": "text", "pixel_values": "images", "input_features": "audio", "input_values": "audio"}
 _OPTIONAL = ("attention_mask", "token_type_ids", "pixel_mask")
 _DECODED_TOKENS = 32
 _SENTENCES = (
@@ -46,9 +45,9 @@ _SENTENCES = (
 
 
 def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> Iterable[Any]:
-    """Return the batches for a path, texts, one batch or several. Files are prepared as they are needed."""
+    """Return the batches for a path, texts, images, one batch or several, prepared as they are needed."""
     data = open_data(data) if isinstance(data, os.PathLike) else data
-    kind = _KINDS.get(getattr(model, "main_input_name", ""))
+    kind = media.KINDS.get(getattr(model, "main_input_name", ""))
     if isinstance(data, Tensor | Mapping):
         return [data]
     if isinstance(data, TensorFile):
@@ -68,6 +67,12 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         data = (text for file in data.of_kind("text") for text in read_texts(file, field))
     items = users_items(data)
     first = list(itertools.islice(items, 1))
+    if first and media.image_in(first[0]) is not None:
+        if kind != "images":
+            cause = f"takes {kind}, not images" if kind else "has no processor of transformers for PIL images"
+            raise _wrong_kind(model, cause)
+        found = media.image_batches(model, itertools.chain(first, items), limits.rows.max)
+        return _within_limits(_with_decoder_inputs(model, found), limits)
     if not first or not _is_text(first[0], kind):
         return itertools.chain(first, items)
     if kind != "text":

@@ -1,4 +1,4 @@
-"""The inputs to compile or verify a model with: described by the user, implied by its config, or random."""
+"""The inputs to compile or verify a model with: described by the user, its checkpoint's, or random."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from trt_quant.data.batches import Batch
+from trt_quant.data.media import KINDS
+from trt_quant.data.processed_shapes import processed_shapes
 from trt_quant.errors import TrtQuantError
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.shapes import (
@@ -91,18 +93,13 @@ def _defaults(model: Any, shapes: Shapes, accepted: Any) -> list[InputShape]:
     if type(model).__module__.startswith("diffusers."):
         return diffusion_inputs(model, shapes)
     config, batch = model.config, shapes.batch or DEFAULT_BATCH
-    is_text, is_image = (model.main_input_name == name for name in ("input_ids", "pixel_values"))
-    if not (is_text or is_image) or {"input_ids", "pixel_values"} <= accepted.keys():
+    kind = KINDS.get(model.main_input_name)
+    if kind is None or {"input_ids", "pixel_values"} <= accepted.keys():
         raise TrtQuantError(f"{type(model).__name__} has no default inputs", remedy=_DESCRIBE)
-    if unused := "--image-size" * bool(is_text and shapes.image_size) or "--length" * bool(
-        is_image and shapes.length
-    ):
-        raise TrtQuantError(f"{unused} does not apply to a {type(model).__name__}", remedy="Leave it out.")
-    if is_image:
-        size = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
-        height, width = (size, size) if isinstance(size, int) else size
-        sides = (shapes.image_size or Range.fixed(side) for side in (height, width))
-        return [InputShape("pixel_values", (batch, Range.fixed(getattr(config, "num_channels", 3)), *sides))]
+    if shapes.image_size and kind != "images":
+        raise _inapplicable("--image-size", model)
+    if kind != "text":
+        return _media_defaults(model, kind, shapes, accepted)
     length = shapes.length or default_length(model)
     # Those that the model's tokenizer returns.
     wanted = {
@@ -114,8 +111,42 @@ def _defaults(model: Any, shapes: Shapes, accepted: Any) -> list[InputShape]:
     return [InputShape(name, (batch, length)) for name in accepted if wanted.get(name)]
 
 
+def _media_defaults(model: Any, kind: str, shapes: Shapes, accepted: Any) -> list[InputShape]:
+    """Those that the checkpoint's processor makes. An image model without one goes by its config."""
+    made = processed_shapes(model, kind)
+    rows = {name: one for name in accepted for one in made if one.name == name}
+    if model.main_input_name not in rows:
+        if kind != "images":
+            cause = f"{type(model).__name__} has no feature extractor to take default inputs from"
+            raise TrtQuantError(cause, remedy=_DESCRIBE)
+        size = getattr(model.config, "image_size", None) or DEFAULT_IMAGE_SIZE
+        sides = (size, size) if isinstance(size, int) else size
+        rows = {"pixel_values": _shape("pixel_values", getattr(model.config, "num_channels", 3), *sides)}
+    main, has_decoder = rows[model.main_input_name].dimensions, "decoder_input_ids" in accepted
+    # A mask has the same ranges as the input that it is for.
+    chosen: dict[Range, Range] = {}
+    if shapes.image_size:
+        chosen = dict.fromkeys(main[-2:], shapes.image_size)
+    if shapes.length and not has_decoder:
+        if kind == "images" or not (lengths := [size for size in main if size.min != size.max]):
+            raise _inapplicable("--length", model)
+        chosen = dict.fromkeys(lengths, shapes.length)
+    batch = shapes.batch or DEFAULT_BATCH
+    inputs = [
+        _shape(name, batch, *(chosen.get(size, size) for size in one.dimensions), dtype=one.dtype)
+        for name, one in rows.items()
+    ]
+    if has_decoder:
+        inputs.append(_shape("decoder_input_ids", batch, shapes.length or default_length(model)))
+    return inputs
+
+
+def _inapplicable(flag: str, model: Any) -> TrtQuantError:
+    return TrtQuantError(f"{flag} does not apply to a {type(model).__name__}", remedy="Leave it out.")
+
+
 def default_length(model: Any) -> Range:
-    limit = longest_sequence(model) or DEFAULT_LENGTH.max
+    limit = longest_sequence(model) or getattr(model.config, "max_target_positions", DEFAULT_LENGTH.max)
     return Range(*(min(size, limit) for size in DEFAULT_LENGTH))
 
 
