@@ -5,6 +5,7 @@ import json
 import math
 
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 import transformers
@@ -232,3 +233,43 @@ def test_a_tokenizers_name_is_refused():
         evaluate(model, model, SENTENCES, tokenizer="gpt2")
     with pytest.raises(TrtQuantError, match="`tokenizer` is a str"):
         quantize(model, "int8", SENTENCES, tokenizer="gpt2")
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_score_a_row_is_ranked_across_batches(shape, tmp_path):
+    reference = Function(lambda self, x: x[:, 0].reshape(shape) - 10)
+    # Rounding makes ties.
+    model = Function(lambda self, x: (x[:, 0] + x[:, 1]).round().reshape(shape) - 10)
+    x = torch.randn(21, 2)
+    quality, scores = evaluate(model, reference, x.split(5)), [one(x).flatten() for one in (model, reference)]
+    assert quality.rank_correlation == pytest.approx(scipy.stats.spearmanr(*scores).statistic)
+    assert quality.cosine == pytest.approx(scipy.stats.pearsonr(*scores).statistic, abs=1e-6)
+    assert len({sample.cosine for sample in quality.samples}) == len(x)
+    quality.save_html(tmp_path / "page.html")
+    assert "Rank correlation" in (tmp_path / "page.html").read_text()
+
+
+def test_scores_with_no_order_have_no_correlation(tmp_path):
+    reference, constant = (Function(lambda self, x, k=k: k * x[:, :1] - 10) for k in (1, 0))
+    for model, x in ((constant, torch.randn(4, 2)), (constant, torch.ones(1, 2))):
+        quality = evaluate(model, reference, [x])
+        assert (quality.to_dict()["rank_correlation"], quality.to_dict()["cosine"]) == ("nan", "nan")
+        quality.save_html(tmp_path / "page.html")
+    assert evaluate(mlp(2, 3), mlp(2, 3), [torch.randn(4, 2)]).rank_correlation is None
+
+
+def test_a_function_gives_the_calls_that_the_reference_gets():
+    reference, x = mlp(8, 8), torch.randn(3, 8)
+    model = disturbed(reference)
+    quality = evaluate(model, reference, lambda: reference(reference(x)))
+    assert quality == evaluate(model, reference, [x, reference(x)])
+    with pytest.raises(TrtQuantError, match="never called it"):
+        evaluate(model, reference, lambda: model(x))
+
+
+def test_a_function_that_generates_must_not_use_a_cache():
+    reference = tiny("llama")
+    model, how = disturbed(reference), {"max_new_tokens": 2, "min_new_tokens": 2}
+    with pytest.raises(TrtQuantError, match="use_cache=False"):
+        evaluate(model, reference, lambda: reference.generate(IDS, **how, use_cache=True))
+    assert evaluate(model, reference, lambda: reference.generate(IDS, **how, use_cache=False)).kl > 0

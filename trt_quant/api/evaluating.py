@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from trt_quant.generation.runner import entry_point
 from trt_quant.quality.measures import Measures
 from trt_quant.quantization.recipe import check_data, check_tokenizer
 from trt_quant.report.quality import Quality
+from trt_quant.signature.recording import Call, record_calls
 from trt_quant.signature.shapes import Range
 from trt_quant.signature.signature import Signature, TensorSpec
 
@@ -48,7 +49,8 @@ def evaluate(
     Args:
         model: A module, quantized or not, or a compiled one.
         reference: The float model.
-        data: As for `quantize`. Use other data than you calibrated on.
+        data: As for `quantize`. A function must run the pipeline around the reference. Use other data than
+            you calibrated on.
         simulate: Evaluate a compiled model's networks on the CPU, instead of running its plans.
         metric: Gets each of the two models, to call, and returns a score.
         tokenizer: For texts. The default is the one beside the reference's weights.
@@ -60,11 +62,15 @@ def evaluate(
     """
     _check_arguments(model, reference, data, metric, max_batches)
     check_tokenizer(tokenizer)
-    data, signature = with_text_field(data, text_field), None
+    signature = None
     if isinstance(model, CompiledModule):
         signature = entry_point(artifact_of(model)).signature
         if not simulate:
             require_gpu("running an engine", "Pass simulate=True to evaluate its network on the CPU.")
+    if callable(data) and not isinstance(data, Iterable):
+        data = _calls_of(reference, data)
+    check_data(data)
+    data = with_text_field(data, text_field)
     reference, progress = unwrap(reference), Progress()
     with isolated(), borrowed(reference), progress.stage("evaluate"):
         measures = Measures(reference, is_causal=is_causal_model(reference))
@@ -98,11 +104,24 @@ def _check_arguments(model: Any, reference: Any, data: Any, metric: Any, max_bat
         )
     if data is None:
         raise TrtQuantError("`data` is None", remedy="Pass some texts or batches.")
-    check_data(data)
     if not (metric is None or callable(metric)):
         raise TrtQuantError(f"`metric` is {metric!r:.40}", remedy="Pass a function from a model to a score.")
     if not (max_batches is None or (type(max_batches) is int and max_batches > 0)):
         raise TrtQuantError(f"`max_batches` is {max_batches!r:.40}", remedy="Pass a positive integer.")
+
+
+def _calls_of(reference: nn.Module, run: Callable[[], Any]) -> list[Call]:
+    where = type(reference).__name__
+    calls = record_calls(reference, run, where)
+    # Each call changes the cache, so the two models would not get the same inputs.
+    if any(
+        name.startswith(("past_", "cache_params")) and not isinstance(value, Tensor)
+        for call in calls
+        for name, value in call.items()
+    ):
+        cause = "`run` calls it with a cache, so its calls can't be repeated"
+        raise TrtQuantError(cause, where=where, remedy="Generate with use_cache=False, or pass texts.")
+    return calls
 
 
 def _limits_of(signature: Signature | None) -> BatchLimits:

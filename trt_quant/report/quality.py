@@ -33,12 +33,14 @@ class Quality:
     Attributes:
         sqnr_db: The signal-to-quantization-noise ratio (SQNR), in the output where it is lowest.
         cosine: The mean cosine similarity. Hidden states of text are first averaged over each text's tokens.
+            With one score a row, it is that of all the scores about their mean: Pearson's correlation.
         top1_agreement: The share of the predictions with the same best class or token.
         kl: The Kullback-Leibler divergence from the reference, in nats per token or prediction.
         perplexity: Of a causal language model on the data.
         score: What the user's metric returned.
         predictions: How many tokens or rows the means are over.
         samples: The measures for each row, in the data's order.
+        rank_correlation: Spearman's, over all the rows, for a model with one score a row.
     """
 
     sqnr_db: float
@@ -51,6 +53,7 @@ class Quality:
     reference_score: float | None = None
     predictions: int = 0
     samples: list[Sample] = dataclasses.field(default_factory=list)
+    rank_correlation: float | None = None
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Return the measures as text, under `HEADINGS`."""
@@ -59,7 +62,13 @@ class Quality:
             ("Perplexity", "{:.2f}", self.perplexity, self.reference_perplexity),
             ("KL divergence, nats", "{:.3g}", self.kl, None),
             ("Top-1 agreement", "{:.1%}", self.top1_agreement, None),
-            ("Cosine", "{:.5f}", self.cosine, None),
+            ("Rank correlation", "{:.4f}", self.rank_correlation, None),
+            (
+                "Cosine" if self.rank_correlation is None else "Cosine about the mean",
+                "{:.5f}",
+                self.cosine,
+                None,
+            ),
             ("Signal to noise", "{:.1f} dB", self.sqnr_db, None),
         )
         return [
