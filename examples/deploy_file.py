@@ -14,7 +14,7 @@ model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.
 quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
 compiled = trt_quant.compile(model, [trt_quant.Input(min_shape=(1, 64), max_shape=(8, 64))])
 compiled.save(folder / "classifier.trtq", simulator=True)
-(folder / "classifier.plan").write_bytes(compiled.engines[0].plan)  # For TensorRT's own runtime.
+compiled.export(folder / "classifier.plan")  # For TensorRT's own runtime.
 
 loaded = trt_quant.load(folder / "classifier.trtq")
 x = torch.randn(3, 64)

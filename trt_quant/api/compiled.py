@@ -17,7 +17,10 @@ from trt_quant.report import Report
 from trt_quant.runtime.artifact import Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.memory import with_memory
+from trt_quant.runtime.program import Program
 from trt_quant.runtime.stock import as_stock_module
+from trt_quant.saving.export import export
+from trt_quant.saving.formats import warn_of_suffix
 from trt_quant.saving.lora import layer_names_of, with_adapter
 from trt_quant.saving.reading import read_artifact
 from trt_quant.saving.values import torch_constant
@@ -122,14 +125,17 @@ class CompiledModule(nn.Module):
         """Replace the adapter, with no rebuild. The model must have been compiled with `lora_rank`.
 
         Args:
-            source: A folder or Hub name of PEFT's, or a ``.safetensors`` file of diffusers'.
+            source: A folder or Hub name of PEFT's, or a ``.safetensors`` file of diffusers' or Kohya's.
             scale: Multiplies what the adapter adds.
         """
         from trt_quant.checkpoints.lora import read_adapter
 
         if isinstance(scale, bool) or not isinstance(scale, int | float):
             raise TrtQuantError(f"`scale` is {scale!r:.40}", remedy="Pass a number.")
-        adapter = read_adapter(source, layer_names_of(self._artifact), scale)
+        # Of the configs that are kept, only transformers' have a type.
+        config = self._metadata.config
+        of_diffusers = self._metadata.build_config() if config and "model_type" not in config else None
+        adapter = read_adapter(source, layer_names_of(self._artifact), scale, of_diffusers)
         self._use(with_adapter(self._artifact, adapter, os.fspath(source)))
 
     def unload_lora(self) -> None:
@@ -178,24 +184,39 @@ class CompiledModule(nn.Module):
         # Kept, so that another save need not simulate again.
         self._artifact = self._artifact.attach(artifact.attachments)
         save(artifact, path, simulator)
+        warn_of_suffix(path)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the model for another runtime. If that fails, any earlier file is unchanged.
+
+        Args:
+            path: With the suffix ``.engine`` or ``.plan``, the bare TensorRT plan, whose tensors a JSON file
+                beside it describes. The model must be one plan. With ``.pt2``, what ``torch_tensorrt.load``
+                reads, which takes a GPU to write.
+        """
+        export(self._artifact, path, _on_torch_tensorrt)
 
     def to_torch_tensorrt(self) -> fx.GraphModule:
         """Return the engines as a Torch-TensorRT module on the current GPU, for that library's tools.
 
         It takes the arguments in the order they were compiled in, and does not check them.
         """
-        device = self._artifact.main.choose_gpu()
-
-        def load(engine: Engine) -> nn.Module:
-            runtime: Any = engine.load(device)
-            if engine.decoding_inputs:  # The profile for prefill may not take a single token.
-                runtime.set_optimization_profile("auto")
-            return runtime
-
-        return as_stock_module(self._artifact.main, device, load)
+        return _on_torch_tensorrt(self._artifact.main)
 
     def extra_repr(self) -> str:
         return f"engines={len(self.engines)}, targets={self.report.targets}"
+
+
+def _on_torch_tensorrt(program: Program) -> fx.GraphModule:
+    device = program.choose_gpu()
+
+    def load(engine: Engine) -> nn.Module:
+        runtime: Any = engine.load(device)
+        if engine.decoding_inputs:  # The profile for prefill may not take a single token.
+            runtime.set_optimization_profile("auto")
+        return runtime
+
+    return as_stock_module(program, device, load)
 
 
 def load(path: FilePath) -> CompiledModule:

@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT, diffusers or Kohya's scripts save it. It needs none of them."""
+"""Reads a LoRA adapter as PEFT, diffusers or Kohya's scripts save it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_quant.checkpoints.config import Settings, parse_object
 from trt_quant.checkpoints.folder import ADAPTER_CONFIG, download, is_hub_name
 from trt_quant.checkpoints.lora_config import TRAINING_STATE, unplain_settings
+from trt_quant.checkpoints.lora_names import Adapter, renamed_by_diffusers
 from trt_quant.checkpoints.shards import FLOAT_TYPES, Shards
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
@@ -37,23 +40,39 @@ _BUILD_IN = "Apply it with its library, and compile the result without lora_rank
 
 
 def read_adapter(
-    source: str | os.PathLike[str], layers: Mapping[str, str | None], scale: float
-) -> dict[str, tuple[Tensor, Tensor]]:
+    source: str | os.PathLike[str],
+    layers: Mapping[str, str | None],
+    scale: float,
+    diffusers_config: Any = None,
+) -> Adapter:
     """Return ``down`` and the scaled ``up`` for each layer that the adapter changes, by its path.
 
     `layers` gives the path for each name that a layer may have, or None if the engine lacks that module.
+    `diffusers_config` is that of a model of diffusers, whose adapters may have its original code's names.
     """
-    file = _find_file(source)
+    file, aliases = _find_file(source), _aliases_of(layers)
     with Shards(file.parent, file) as shards:
-        parts, skipped, strays = _group_by_layer(shards, layers)
+        parts, skipped, strays = _group_by_layer(shards, aliases)
         keys = [*(key for roles in parts.values() for key in roles.values()), *strays, *skipped, ""]
         config = _config_of(file, shards, keys[0])
+        # Until they are renamed, strays go by their own names.
+        for key in strays if diffusers_config is not None else ():
+            if match := _KEY.fullmatch(key):
+                _add_key(shards, parts[match["layer"]], key)
         _check_plain(shards, config, parts, strays)
-        if not parts:
+        adapter = {path: _read_layer(shards, keys, path, config, scale) for path, keys in parts.items()}
+        if strays:
+            renamed = diffusers_config and _renamed(adapter, parts, aliases, diffusers_config, file)
+            if not renamed:
+                remedy = "If it is a linear layer of this model, name it in lora_modules when compiling."
+                raise shards.error(
+                    strays[0], "is for a layer that has no room for an adapter in the engine", remedy
+                )
+            adapter = renamed
+        if not adapter:
             raise TrtQuantError(
                 "it has no LoRA weights for this model", where=str(file), remedy="Check the file."
             )
-        adapter = {path: _read_layer(shards, keys, path, config, scale) for path, keys in parts.items()}
     first = next(iter(parts.values()))
     if first["down"].startswith("base_model.") and "alpha" not in first and not config:
         warn(f"{file}: PEFT keeps the scale in {ADAPTER_CONFIG}, which is not beside it. 1 is assumed.")
@@ -82,17 +101,29 @@ def _find_file(source: str | os.PathLike[str]) -> Path:
     return found[0]
 
 
-def _group_by_layer(
-    shards: Shards, layers: Mapping[str, str | None]
-) -> tuple[dict[str, dict[str, str]], list[str], list[str]]:
-    """Return each layer's keys by their roles, the keys for parts that the engine lacks, and the others."""
+def _aliases_of(layers: Mapping[str, str | None]) -> dict[str, str | None]:
     # Kohya's scripts write each dot as an underscore, and older diffusers put adapters in the processors.
     aliases = {name.replace(".", "_"): path for name, path in layers.items()} | dict(layers)
-    aliases |= {
+    return aliases | {
         re.sub(r"(to_\w+)(\.0)?$", r"processor.\1", name): path
         for name, path in layers.items()
         if ".to_" in name
     }
+
+
+def _locate(key: str, aliases: Mapping[str, str | None]) -> tuple[str, str] | None:
+    """Return the path of the key's layer in the engine, and the key's role."""
+    if match := _KEY.fullmatch(key):
+        for prefix in _PREFIXES:
+            if (path := aliases.get(match["layer"].removeprefix(prefix))) is not None:
+                return path, _HALVES[match["half"]]
+    return None
+
+
+def _group_by_layer(
+    shards: Shards, aliases: Mapping[str, str | None]
+) -> tuple[dict[str, dict[str, str]], list[str], list[str]]:
+    """Return each layer's keys by their roles, the keys for parts that the engine lacks, and the others."""
     absent = {name for name, path in aliases.items() if path is None}
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     skipped: list[str] = []
@@ -100,15 +131,34 @@ def _group_by_layer(
     for key in shards.entries:
         if any(state in key for state in TRAINING_STATE):
             continue
-        match = _KEY.fullmatch(key)
-        names = (match["layer"].removeprefix(prefix) for prefix in _PREFIXES) if match else ()
-        path = next((aliases[name] for name in names if aliases.get(name) is not None), None)
-        if match is None or path is None:
+        if place := _locate(key, aliases):
+            _add_key(shards, parts[place[0]], key)
+        else:
             is_absent = _TEXT_ENCODER.match(key) or not absent.isdisjoint(_owners_of(key))
             (skipped if is_absent else strays).append(key)
-        elif parts[path].setdefault(_HALVES[match["half"]], key) != key:
-            raise shards.error(key, f"appears twice, also as {parts[path][_HALVES[match['half']]]}")
     return parts, skipped, strays
+
+
+def _add_key(shards: Shards, keys: dict[str, str], key: str) -> None:
+    role = _HALVES[_KEY.fullmatch(key)["half"]]  # type: ignore[index]
+    if keys.setdefault(role, key) != key:
+        raise shards.error(key, f"appears twice, also as {keys[role]}")
+
+
+def _renamed(
+    adapter: Adapter,
+    parts: dict[str, dict[str, str]],
+    aliases: Mapping[str, str | None],
+    config: Any,
+    file: Path,
+) -> Adapter | None:
+    tensors = {}
+    for name, (down, up) in adapter.items():
+        # `up` has the scale already.
+        roles = {"down": down, "up": up, "alpha": torch.tensor(float(len(down)))}
+        tensors |= {key: roles[role] for role, key in parts[name].items()}
+    ups = [up for _, up in adapter.values()]
+    return renamed_by_diffusers(tensors, ups, config, lambda key: _locate(key, aliases), str(file))
 
 
 def _owners_of(key: str) -> Iterator[str]:
@@ -127,9 +177,6 @@ def _check_plain(
         raise config.error(key, cause + evidence, _BUILD_IN)
     for key in others:
         raise shards.error(key, "is no weight of a plain LoRA, and only those can be swapped", _BUILD_IN)
-    for key in strays:
-        remedy = "If it is a linear layer of this model, name it in lora_modules when compiling."
-        raise shards.error(key, "is for a layer that has no room for an adapter in the engine", remedy)
     for keys in parts.values():
         if missing := {"down", "up"} - keys.keys():
             raise shards.error(next(iter(keys.values())), f"is stored without its {min(missing)} projection")

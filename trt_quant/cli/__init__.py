@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trt_quant.cli import bench, compile, doctor, evaluate, generate, inspect, package, serve, verify
+from trt_quant.cli import bench, compile, doctor, evaluate, export, generate, inspect, package, serve, verify
 from trt_quant.cli.output import reporting_errors
 from trt_quant.common import installed
 
@@ -18,6 +18,7 @@ _COMMANDS = (
     evaluate.evaluate,
     generate.generate,
     bench.bench,
+    export.export,
     package.package,
     serve.serve,
     doctor.doctor,

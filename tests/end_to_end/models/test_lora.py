@@ -298,3 +298,58 @@ def test_a_checkpoint_with_folded_factors_takes_an_adapter_of_the_float_model(tm
     compiled.load_lora(tmp_path / "adapter")
     expected, result = tuned(input_ids=ids).logits, compiled.simulate(input_ids=ids, use_cache=False).logits
     assert decibels(expected, result) > decibels(expected, model(ids).logits) + 10
+
+
+def kohya_file(path, layers):
+    """`layers` has each layer's name in the original code, with its inputs and outputs."""
+    tensors = {}
+    for index, (name, (inputs, outputs)) in enumerate(layers.items()):
+        parts = {"lora_down.weight": torch.randn(2, inputs), "lora_up.weight": torch.randn(outputs, 2) / 8}
+        parts["alpha"] = torch.tensor(index + 0.5)
+        tensors |= {f"lora_unet_{name}.{part}": tensor for part, tensor in parts.items()}
+    save_file(tensors, path)
+    return path
+
+
+def test_kohyas_names_for_flux_are_read_through_diffusers(tmp_path):
+    pipe = pipeline("flux")
+    shapes = {"hidden_states": (1, 4, 16), "encoder_hidden_states": (1, 3, 64), "pooled_projections": (1, 64)}
+    shapes |= {"timestep": (1,), "img_ids": (4, 3), "txt_ids": (3, 3)}
+    batch = {name: torch.rand(shape) for name, shape in shapes.items()}
+    trt_quant.compile(pipe.transformer, kwarg_inputs=batch, target="sm89", lora_rank=2).save(
+        tmp_path / "m.trtq", simulator=True
+    )
+    compiled, plain = trt_quant.load(tmp_path / "m.trtq"), pipe.transformer(**batch).sample
+    layers = {"double_blocks_0_img_attn_qkv": (64, 192), "double_blocks_0_img_mlp_0": (64, 256)}
+    compiled.load_lora(file := kohya_file(tmp_path / "style.safetensors", layers))
+    pipe.load_lora_weights(file)
+    expected = pipe.transformer(**batch).sample
+    assert decibels(expected, plain) < 40 < 80 < decibels(expected, compiled.simulate(**batch).sample)
+    # Half an adapter is never applied.
+    for stray in ("double_blocks_1_img_mlp_0", "double_blocks_0_img_other"):
+        with pytest.raises(TrtQuantError, match="no room for an adapter"):
+            compiled.load_lora(kohya_file(file, {**layers, stray: (64, 256)}))
+
+
+@pytest.mark.slow
+def test_kohyas_names_for_sdxl_are_read_through_diffusers(tmp_path):
+    unet = pipeline("unet").unet
+    batch = {"sample": torch.randn(1, 4, 8, 8), "timestep": torch.tensor(3.0)}
+    batch["encoder_hidden_states"] = torch.randn(1, 3, 64)
+    compiled = trt_quant.compile(unet, kwarg_inputs=batch, target="sm89", lora_rank=2)
+    block = "middle_block_1_transformer_blocks_0"
+    layers = {
+        f"{block}_attn2_to_v": (64, 32),
+        f"{block}_attn1_to_out_0": (32, 32),
+        f"{block}_ff_net_2": (128, 32),
+    }
+    compiled.load_lora(file := kohya_file(tmp_path / "style.safetensors", layers))
+    # diffusers' own loading ignores some layers' alphas, so the weights are changed as Kohya defines it.
+    plain, tensors = unet(**batch).sample, load_file(file)
+    for name, path in zip(layers, ("attn2.to_v", "attn1.to_out.0", "ff.net.2"), strict=True):
+        parts = ("lora_down.weight", "lora_up.weight", "alpha")
+        down, up, alpha = (tensors[f"lora_unet_{name}.{part}"] for part in parts)
+        layer = unet.get_submodule(f"mid_block.attentions.0.transformer_blocks.0.{path}")
+        layer.weight += alpha / 2 * up @ down
+    expected = unet(**batch).sample
+    assert decibels(expected, plain) < 40 < 80 < decibels(expected, compiled.simulate(**batch).sample)

@@ -41,6 +41,7 @@ SIGNATURES = {
     "CompiledModule.generate": "(self, prompts=None, max_new_tokens=None, *, simulate=False, chat=False, "
     "**options)",
     "CompiledModule.save": "(self, path, simulator=False)",
+    "CompiledModule.export": "(self, path)",
     "CompiledModule.to_torch_tensorrt": "(self)",
     "CompiledModule.load_lora": "(self, source, scale=1.0)",
     "CompiledModule.unload_lora": "(self)",
@@ -80,6 +81,7 @@ COMMANDS = {
     "evaluate": "file source --data --simulate --max-batches --metric --html --dtype --revision --json",
     "generate": "file --prompt --token-ids --audio --image --language --max-new-tokens --chat --simulate "
     "--sample --greedy --temperature --top-k --top-p --seed --repetition-penalty --num-beams --stop --json",
+    "export": "file --output -o --json",
     "bench": "file --runs --warmup --inputs --json",
     "package": "file --for --output -o --name --max-batch --max-delay-ms --simulate --instances "
     "--max-response-bytes --torchao --target --batch --length --image-size --input --dtype --json",
@@ -102,7 +104,7 @@ FIELDS = {
     "check": "name kind sqnr_db required_db passed problem",
     "rank": "name kind sqnr_db",
     "quality": "sqnr_db cosine top1_agreement kl perplexity reference_perplexity score reference_score "
-    "predictions samples",
+    "predictions samples rank_correlation",
     "sample": "sqnr_db cosine top1_agreement kl",
     "engine": "name plan inputs outputs network",
     "tensor": "name dtype min_shape opt_shape max_shape symbols",
