@@ -19,7 +19,7 @@ from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.memory import with_memory
 from trt_quant.runtime.program import Program
 from trt_quant.runtime.stock import as_stock_module
-from trt_quant.saving.export import export
+from trt_quant.saving.export import export, profiles_of
 from trt_quant.saving.formats import warn_of_suffix
 from trt_quant.saving.lora import layer_names_of, with_adapter
 from trt_quant.saving.reading import read_artifact
@@ -212,7 +212,7 @@ def _on_torch_tensorrt(program: Program) -> fx.GraphModule:
 
     def load(engine: Engine) -> nn.Module:
         runtime: Any = engine.load(device)
-        if engine.decoding_inputs:  # The profile for prefill may not take a single token.
+        if len(profiles_of(engine)) > 1:  # It would stay in the first.
             runtime.set_optimization_profile("auto")
         return runtime
 

@@ -152,7 +152,7 @@ def _renamed(
     config: Any,
     file: Path,
 ) -> Adapter | None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (down, up) in adapter.items():
         # `up` has the scale already.
         roles = {"down": down, "up": up, "alpha": torch.tensor(float(len(down)))}

@@ -39,7 +39,7 @@ def _of_images(model: Any) -> list[Mapping[str, Any]]:
     processor = load_processor(model, "AutoImageProcessor")
     from PIL import Image
 
-    sizes = (*_IMAGES, tuple(2 * side for side in _IMAGES[0]))
+    sizes = (*_IMAGES, (2 * _IMAGES[0][0], 2 * _IMAGES[0][1]))
     *samples, doubled = (
         processor(images=[Image.new(media.image_mode(model), size)], return_tensors="pt") for size in sizes
     )

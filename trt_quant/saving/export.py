@@ -48,9 +48,17 @@ def export(artifact: Artifact, path: FilePath, as_module: AsModule) -> None:
     if artifact.language_model is not None:
         cause = "the model is a decoding step, and a .pt2 file would lack the loop around it"
         raise TrtQuantError(cause, where=where, remedy=_WITHOUT_CACHE)
+    if any(len(profiles_of(engine)) > 1 for engine in artifact.engines):
+        cause = "the model has several optimization profiles, and a .pt2 file would run only the first"
+        raise TrtQuantError(cause, where=where, remedy="Compile it with one, or export the bare plan.")
     remedy = "Save it, and run `trt-quant export` where there is one. A bare plan (.engine) needs none."
     require_gpu("Torch-TensorRT loads each plan to write a .pt2 file. That", remedy, where)
     write_program(artifact.main, path, as_module, artifact.main.choose_gpu())
+
+
+def profiles_of(engine: Engine) -> list[tuple[TensorSpec, ...]]:
+    """Return the inputs' ranges in each optimization profile."""
+    return [*getattr(engine, "profiles", ())] or [engine.inputs, *filter(None, [engine.decoding_inputs])]
 
 
 def _write_plan(artifact: Artifact, path: FilePath) -> None:
@@ -93,7 +101,6 @@ def _describe(program: Program, engine: Engine) -> dict[str, Any]:
         {"fixed": spec.value} if isinstance(spec, FixedValue) else name if name in bound else None
         for spec, name in zip(signature.inputs, program.body.inputs, strict=True)
     )
-    profiles = [engine.inputs, *filter(None, [engine.decoding_inputs])]
     return {
         "tensorrt": toolchain.name,
         "targets": toolchain.targets,
@@ -102,7 +109,7 @@ def _describe(program: Program, engine: Engine) -> dict[str, Any]:
             _tensor(spec) | ({"updates": engine.aliases[spec.name]} if spec.name in engine.aliases else {})
             for spec in engine.outputs
         ],
-        "profiles": [_ranges(specs) for specs in profiles],
+        "profiles": [_ranges(specs) for specs in profiles_of(engine)],
         "arguments": {
             name: _plain(structure).unflatten([next(leaves) for _ in range(structure.num_leaves)])
             for name, structure in signature.arguments.items()
