@@ -6,6 +6,7 @@ It prints a Markdown table, a row at a time: ``python -m benchmarks.pretrained [
 from __future__ import annotations
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from benchmarks import samples
+from trt_quant.checkpoints import resolve_folder
 from trt_quant.cli.output import reporting_errors
 from trt_quant.errors import TrtQuantError
 
@@ -25,12 +27,13 @@ TARGET = "sm89"
 
 
 class Model(NamedTuple):
-    """`count` is how many samples it is calibrated on, and `flags` are further ones for `compile`."""
+    """It is calibrated on `count` samples. `flags` go to `compile`; `image_size` replaces its processor's."""
 
     source: str
     write_data: Callable[[Path, str, int], tuple[Path, Path]]
     count: int
     flags: tuple[str, ...] = ()
+    image_size: dict[str, int] | None = None
 
 
 MODELS = {
@@ -40,9 +43,14 @@ MODELS = {
     "vit": Model("google/vit-base-patch16-224", samples.pictures, 4),
     "dinov2": Model("facebook/dinov2-small", samples.pictures, 4),
     "resnet50": Model("microsoft/resnet-50", samples.pictures, 4),
-    "detr": Model("facebook/detr-resnet-50", samples.pictures, 1, ("--batch", "1")),
+    # At its own 800 to 1333 pixels, simulating it takes longer than all the others together.
+    "detr": Model(
+        "facebook/detr-resnet-50", samples.pictures, 2, image_size={"shortest_edge": 256, "longest_edge": 384}
+    ),
     "whisper": Model("openai/whisper-tiny", samples.speech, 2),
-    "wav2vec2": Model("facebook/wav2vec2-base-960h", samples.speech, 2),
+    "wav2vec2": Model(
+        "facebook/wav2vec2-base-960h", samples.speech, 2, ("--batch", "1", "--length", "1600..80000..160000")
+    ),
 }
 
 HEADINGS = (
@@ -79,20 +87,21 @@ def measure(model: Model, run: Callable[..., dict[str, Any]] = command) -> dict[
     with tempfile.TemporaryDirectory() as name:
         file = Path(name, "model.trtq")
         calibration, held_out = model.write_data(Path(name), model.source, model.count)
-        flags = (
-            "--calibration",
-            calibration,
-            "--compare-fp16",
-            "--target",
-            TARGET,
-            "--simulator",
-            *model.flags,
-        )
+        source = _with_image_size(model, Path(name, "checkpoint")) if model.image_size else model.source
+        flags = "--calibration", calibration, "--compare-fp16", "--target", TARGET, "--simulator"
         return {
-            "report": run("compile", model.source, "--quantize", "auto", *flags, "-o", file)["report"],
-            "verification": run("verify", file, model.source),
-            "quality": run("evaluate", file, model.source, "--data", held_out),
+            "report": run("compile", source, "--quantize", "auto", *flags, *model.flags, "-o", file)[
+                "report"
+            ],
+            "verification": run("verify", file, source),
+            "quality": run("evaluate", file, source, "--data", held_out),
         }
+
+
+def _with_image_size(model: Model, folder: Path) -> Path:
+    file = shutil.copytree(resolve_folder(model.source), folder) / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"size": model.image_size}))
+    return folder
 
 
 def cells(report: dict[str, Any], verification: dict[str, Any], quality: dict[str, Any]) -> list[str]:

@@ -146,8 +146,8 @@ def _inapplicable(flag: str, model: Any) -> TrtQuantError:
 
 
 def default_length(model: Any) -> Range:
-    limit = longest_sequence(model) or getattr(model.config, "max_target_positions", DEFAULT_LENGTH.max)
-    return Range(*(min(size, limit) for size in DEFAULT_LENGTH))
+    limit = longest_sequence(model) or getattr(model.config, "max_target_positions", None)
+    return Range(*(min(size, limit or size) for size in DEFAULT_LENGTH))
 
 
 def check_length(model: Any, length: Range) -> None:
