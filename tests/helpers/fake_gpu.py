@@ -158,7 +158,7 @@ class _Context:
 
     def __init__(self, gpu, engine, device):
         self._gpu, self._engine, self._device = gpu, engine, device
-        self.num_optimization_profiles = engine.profile_count
+        self.num_optimization_profiles = len(engine.all_profiles)
         self.profile, self.switches, self.binding, self.outputs = 0, 0, None, None
         self._is_capturing, self._recorded = False, None
 

@@ -71,7 +71,7 @@ def quantize(
         recipe: "int8", "fp8", "int4" or "nvfp4" for the weights only; "w8a8" (INT8), "w8a8-fp8" or
             "w4a4-nvfp4" for the activations too; or "auto" for the fastest mixture within the budget.
         data: Inputs like the real ones: a list or `DataLoader` of batches, each a tuple of arguments or a
-            dict of them; texts; or the `Path` of a file or folder, as for ``--calibration``. Or a function
+            dict of them; texts; PIL images; or the `Path` of a file or folder, as for ``--calibration``. Or a function
             that runs the pipeline around the model: each call that the model gets, such as each timestep's,
             is a batch. Weights are rounded better with data, and activations need it.
         target: As for `compile`. Only forms that have a kernel there are chosen, and "auto" is timed for it.

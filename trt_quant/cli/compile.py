@@ -57,6 +57,17 @@ def compile(
         float | None,
         Option(metavar="DB", help="For auto: the lowest SQNR of any output. The default is 30."),
     ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODULE",
+            help="Leave a module in float, such as lm_head or '*.gate'; repeat it for several.",
+        ),
+    ] = None,
+    group_size: Annotated[
+        int | None,
+        Option(metavar="N", help="For int4 and auto: 32, 64 (the default) or 128 weights a scale."),
+    ] = None,
     no_cache: Annotated[
         bool,
         Option("--no-cache", help="Compile a language model as a plain engine, which can't generate."),
@@ -99,7 +110,7 @@ def compile(
     shapes = Shapes.parse(batch, length, image_size, inputs or ())
     dtype = parse_dtype(dtype) if dtype else None
     data = None if calibration is None else as_path(calibration)
-    recipe = Recipe.parse(quantize, data, min_sqnr_db, keeps_type=dtype is not None)
+    recipe = Recipe.parse(quantize, data, min_sqnr_db, ignore, group_size, keeps_type=dtype is not None)
     if recipe and data:
         recipe = dataclasses.replace(recipe, data=open_data(data, text_field))
     elif text_field is not None:
@@ -110,7 +121,9 @@ def compile(
             where=source,
             remedy="Quantize the model before exporting it.",
         )
-    how = {"target": parse_targets(target or None) or None, "require_native": require_native}
+    # Only a check: a GPU's name says more than its architecture, so it is passed on as written.
+    parse_targets(target or None)
+    how: dict[str, Any] = {"target": target or None, "require_native": require_native}
     how |= {"quantize_attention": quantize_attention, "compare_fp16": compare_fp16}
     how |= _parse_settings(settings or ())
     cache = {"growing_cache": growing_cache, "key_lengths": key_lengths}

@@ -161,7 +161,7 @@ def inspect_kernels(engine: Engine, gpu: int = 0) -> KernelList | None:
     try:
         device = torch.device("cuda", gpu)
         engine.check_fit(device)
-        return read_inspector(list_layers(engine.plan, engine.profile_count - 1, device))
+        return read_inspector(list_layers(engine.plan, len(engine.all_profiles) - 1, device))
     except Exception:  # The plan is for another GPU, or the inspector failed. The build is good all the same.
         return None
 

@@ -34,7 +34,7 @@ from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
 from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower, takes_images
 from trt_quant.runtime.artifact import ENCODER, Artifact, LanguageModel
 from trt_quant.signature.inputs import Input
-from trt_quant.signature.shapes import DEFAULT_LENGTH, Range
+from trt_quant.signature.shapes import Range
 
 PREFILL_CHUNK = 256
 """The most tokens in one step. It bounds the scratch memory, and is enough to be compute-bound."""
@@ -234,8 +234,6 @@ def _resized(seen: list[Input], batch: Range, slots: Range | list[int] | None = 
 def _checked_length(model: Any, length: Range | None) -> Range:
     # Whisper's config limits its decoder under another name.
     limit = getattr(model.config, "max_target_positions", None)
-    if limit and length is None:
-        length = Range(*(min(size, limit) for size in DEFAULT_LENGTH))
     length = length or default_length(model)
     if limit and length.max > limit:
         raise TrtQuantError(

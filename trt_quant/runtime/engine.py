@@ -70,8 +70,9 @@ class Engine:
         self._lock = threading.Lock()
 
     @property
-    def profile_count(self) -> int:
-        return len(self.profiles) or 1 + (self.decoding_inputs is not None)
+    def all_profiles(self) -> list[tuple[TensorSpec, ...]]:
+        """The inputs' ranges in each optimization profile."""
+        return [*self.profiles] or [self.inputs, *filter(None, [self.decoding_inputs])]
 
     def profile_for(self, tensors: Sequence[Tensor]) -> int:
         """Return the index of the first optimization profile that takes the tensors. Decoding goes first."""
