@@ -62,3 +62,8 @@ def test_the_group_size_reaches_the_engine(size):
 def test_a_group_size_with_no_kernel_is_refused(recipe, size):
     with pytest.raises(TrtQuantError, match="group size"):
         quantize(mlp(64, 64), recipe, group_size=size)
+
+
+def test_a_whole_path_names_only_its_own_module():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Sequential(nn.Linear(64, 64)))
+    assert set(families(quantize(model, "int8", ignore=["0"]))) == {"1.0"}

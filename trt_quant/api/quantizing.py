@@ -71,9 +71,9 @@ def quantize(
         recipe: "int8", "fp8", "int4" or "nvfp4" for the weights only; "w8a8" (INT8), "w8a8-fp8" or
             "w4a4-nvfp4" for the activations too; or "auto" for the fastest mixture within the budget.
         data: Inputs like the real ones: a list or `DataLoader` of batches, each a tuple of arguments or a
-            dict of them; texts; PIL images; or the `Path` of a file or folder, as for ``--calibration``. Or a function
-            that runs the pipeline around the model: each call that the model gets, such as each timestep's,
-            is a batch. Weights are rounded better with data, and activations need it.
+            dict of them; texts; PIL images; or the `Path` of a file or folder, as for ``--calibration``. Or a
+            function that runs the pipeline around the model: each call that the model gets, such as each
+            timestep's, is a batch. Weights are rounded better with data, and activations need it.
         target: As for `compile`. Only forms that have a kernel there are chosen, and "auto" is timed for it.
         metric: Gets a trial model and returns a score, where higher is better. The layers that hurt it
             most then keep more bits than the recipe says.
@@ -84,7 +84,7 @@ def quantize(
         text_field: For records: the field with the text. Dots lead into nested ones, as in "translation.en".
         device: Where to calibrate and round. The default is the model's GPU, or else the current one, or else
             the CPU. The result is always on the model's own device.
-        ignore: The modules to leave in float, by their paths or the ends of those. ``*`` is a wildcard.
+        ignore: The modules to leave in float, by their paths, or else the ends of those. ``*`` is a wildcard.
         group_size: For "int4" and "auto": how many INT4 weights share a scale. 32, 64 (the default) or 128.
 
     Raises:

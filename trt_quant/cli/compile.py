@@ -61,12 +61,12 @@ def compile(
         list[str] | None,
         Option(
             metavar="MODULE",
-            help="Leave a module in float, such as lm_head or '*.gate'; repeat it for several.",
+            help="A module to leave in float, such as '*.gate'; repeat it for several.",
         ),
     ] = None,
     group_size: Annotated[
         int | None,
-        Option(metavar="N", help="For int4 and auto: 32, 64 (the default) or 128 weights a scale."),
+        Option(metavar="N", help="INT4 weights for each scale: 32, 64 (the default) or 128."),
     ] = None,
     no_cache: Annotated[
         bool,

@@ -134,20 +134,22 @@ def find_weights(model: nn.Module) -> list[Weight]:
 
 
 def with_ignored(weights: Sequence[Weight], patterns: Sequence[str]) -> list[Weight]:
-    """Mark the weights within the modules that the patterns name, by their whole paths or their ends."""
-    names: dict[str, set[Weight]] = defaultdict(set)
+    """Mark the weights within the modules that the patterns name by whole paths, or else by their ends."""
+    paths: dict[str, set[Weight]] = defaultdict(set)
+    ends: dict[str, set[Weight]] = defaultdict(set)
     for weight in weights:
         for holder in weight.holders:
             parts = clean_path(".".join(holder)).lstrip(".").split(".")
             for start, end in itertools.combinations(range(len(parts) + 1), 2):
-                names[".".join(parts[start:end])].add(weight)
+                (ends if start else paths)[".".join(parts[start:end])].add(weight)
     ignored: set[Weight] = set()
     for pattern in patterns:
-        matching = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        matching = [paths[name] for name in paths if fnmatch.fnmatchcase(name, pattern)]
+        matching = matching or [ends[name] for name in ends if fnmatch.fnmatchcase(name, pattern)]
         if not matching:
-            hint = did_you_mean(pattern, names) or "Give a module's path or its end, with * as a wildcard."
+            hint = did_you_mean(pattern, paths | ends) or "Give a module's path, with * as a wildcard."
             warn(f"`ignore` has {pattern!r:.80}, which names no module with a weight to quantize. {hint}")
-        ignored.update(*(names[name] for name in matching))
+        ignored.update(*matching)
     return [dataclasses.replace(weight, is_ignored=weight in ignored) for weight in weights]
 
 

@@ -76,7 +76,7 @@ def _architecture(name: str) -> int:
     match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", name, re.IGNORECASE)
     if not match or int(match[1] + match[2]) not in ARCHITECTURES:
         known = ", ".join(f"sm{architecture}" for architecture in ARCHITECTURES)
-        hint = did_you_mean(name.upper(), [gpu.name for gpu in GPUS])
+        hint = did_you_mean(name.upper(), [gpu.name for gpu in GPUS], cutoff=0.85)
         remedy = f"Choose among {known}, or name a GPU. {hint or 'docs/reading-the-report.md lists them.'}"
         raise TrtQuantError(f"{name!r} is not a known target", remedy=remedy)
     return int(match[1] + match[2])

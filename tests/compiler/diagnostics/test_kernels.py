@@ -166,7 +166,10 @@ def vit():
 @pytest.mark.slow_except("w8a8")
 @pytest.mark.parametrize(
     ("recipe", "cause"),
-    [("w8a8", "kernels between the layers.*'auto'"), ("int8", r"in FP32\. Compile with enabled_precisions")],
+    [
+        ("w8a8", "quantizing adds between them.*'auto'"),
+        ("int8", r"in FP32\. Compile with enabled_precisions"),
+    ],
     ids=["w8a8", "int8"],
 )
 def test_the_warning_names_a_cause_as_large_as_the_loss(recipe, cause):

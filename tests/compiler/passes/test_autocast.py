@@ -99,6 +99,10 @@ def masked_attention(self, x):
     return F.scaled_dot_product_attention(heads, heads.flip(-1), heads, mask)
 
 
+def hidden(x):
+    return (x > 0) * -1e9
+
+
 HAZARDS = {
     "timesteps": timesteps,
     "rotary": rotary,
@@ -111,6 +115,11 @@ HAZARDS = {
     "epsilon": lambda self, x: self.last(F.normalize(self.first(x) * (x[:, :1] > 0))),
     "long-sum": lambda self, x: (self.first(x) + 1000).sum(1) / 256,
     "large-result": lambda self, x: self.first(x).masked_fill(x > 0, -1e9),
+    "scaled-after-masking": lambda self, x: ((self.first(x) + hidden(x[:, :1])) / 8).softmax(-1),
+    "shifted-softmax": lambda self, x: ((z := self.first(x) + hidden(x[:, :1])) - z.amax(1, True)).softmax(1),
+    "entropy": lambda self, x: ((z := (self.first(x) + hidden(x)).log_softmax(-1)) * z.exp()).sum(-1),
+    "log-of-softmax": lambda self, x: (8 * self.first(x)).softmax(-1).log(),
+    "log-of-complement": lambda self, x: (1 - (4 * self.first(x)).sigmoid()).log(),
 }
 
 
@@ -120,6 +129,23 @@ def test_what_needs_the_range_or_the_bits_of_fp32_keeps_them(name):
     graph = lowered(model, X, **HALF)
     assert torch.float16 in [fake_of(node).dtype for node in graph.calls() if marks(node).decisions]
     assert decibels(model(X), evaluate(graph, X)) > 45
+
+
+def test_what_only_passes_to_the_output_is_not_rounded():
+    def forward(self, x):
+        scores = self.layer(x)
+        best, index = scores.max(-1, keepdim=True)
+        return torch.cat([best, (index + 5000).float(), x[:, :1] * 1e5], -1)
+
+    model = Function(forward, layer=nn.Linear(256, 2))
+    assert torch.equal(evaluate(lowered(model, X, **HALF), X)[:, 1:], model(X)[:, 1:])
+
+
+def test_a_written_out_gelu_stays_in_16_bits():
+    model = nn.Sequential(nn.Linear(256, 256), transformers.activations.NewGELUActivation(), mlp(256, 8))
+    graph = lowered(model, X * 50, **HALF)
+    assert [fake_of(node).dtype for node in graph.calls(torch.ops.aten.tanh.default)] == [torch.float16]
+    assert decibels(model(X * 50), evaluate(graph, X * 50)) > 45
 
 
 @pytest.mark.parametrize("factor", [1e6, 1e-8])

@@ -88,7 +88,8 @@ def emulated_layers(context: DiagnosticContext) -> Iterator[Advice]:
 
 def _instead_of_separate_dequantize(layer: Decision, toolchain: Toolchain) -> str:
     if layer.kind == "convolution":
-        return "Quantize its input too, to FP8 or INT8, or leave it in float."
+        formats = "FP8 on sm89 or later" if Quirk.INT8_CONVOLUTION in toolchain.quirks else "FP8 or INT8"
+        return f"Quantize its input and its weight to {formats}, or leave it in float."
     if layer.input and layer.input.format and layer.weight.name.startswith("mx"):
         return f"Use {'FP8' if layer.weight.name == 'mxfp8' else 'NVFP4'}."
     format = layer.weight.format

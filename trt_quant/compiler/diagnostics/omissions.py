@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -43,7 +44,8 @@ class _Weight(NamedTuple):
     is_parameter: bool
 
 
-def find_omissions(program: ExportedProgram, report: Report) -> list[Omission]:
+def find_omissions(program: ExportedProgram, report: Report, remainder: torch.dtype | None) -> list[Omission]:
+    """`remainder` is the type in which the engine holds FP32 weights, if it casts them."""
     stored: dict[Any, Any] = {**program.state_dict, **program.constants}
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     weights = [
@@ -57,7 +59,7 @@ def find_omissions(program: ExportedProgram, report: Report) -> list[Omission]:
     used = [weight for weight in weights if weight.node in live]
     converted = _converted_by_pt2e(program)
     unused = _unused_weights(weights, [*used, *(one for one in weights if one.name.startswith(converted))])
-    return [*_float_weights(used, varying, report), *unused, *_in_pytorch(report)]
+    return [*_float_weights(used, varying, report, remainder), *unused, *_in_pytorch(report)]
 
 
 def warn_of(omissions: Sequence[Omission]) -> None:
@@ -68,7 +70,9 @@ def warn_of(omissions: Sequence[Omission]) -> None:
             warn(f"{words.format(share=share, names=listed)} See 'Left out' in the report's details.")
 
 
-def _float_weights(used: Sequence[_Weight], varying: set[fx.Node], report: Report) -> list[Omission]:
+def _float_weights(
+    used: Sequence[_Weight], varying: set[fx.Node], report: Report, remainder: torch.dtype | None
+) -> list[Omission]:
     if not report.sources:
         return []
     found = {}
@@ -76,8 +80,10 @@ def _float_weights(used: Sequence[_Weight], varying: set[fx.Node], report: Repor
         is_table = all(operator_of(user) == "embedding" for user in node.users)
         is_large = tensor.dim() > 1 and tensor.numel() >= (_LARGE_TABLE if is_table else _LARGE_WEIGHT)
         if is_parameter and is_large and tensor.is_floating_point() and not _is_quantized(node, varying):
-            detail = f"{format_bytes(tensor.nbytes)} stay in {str(tensor.dtype).removeprefix('torch.')}"
-            share = min(tensor.nbytes / max(report.weight_bytes, 1), 1)
+            dtype = remainder if remainder and tensor.dtype == torch.float32 else tensor.dtype
+            size = tensor.numel() * dtype.itemsize
+            detail = f"{format_bytes(size)} stay in {str(dtype).removeprefix('torch.')}"
+            share = min(size / max(report.weight_bytes, 1), 1)
             found[tensor.data_ptr()] = Omission(name, "float_weight", share, detail)
     largest_first = sorted(found.values(), key=lambda omission: -omission.share)
     return largest_first if sum(omission.share for omission in largest_first) >= _LARGE_SHARE else []

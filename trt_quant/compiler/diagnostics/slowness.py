@@ -29,17 +29,16 @@ def explain_loss(context: DiagnosticContext, advice: Sequence[Advice], loss_ms: 
     """Return the cause of a loss against FP16, and what to do. Only a cause as large as the loss is named."""
     if context.is_all_fp32:
         return f"What is not quantized is computed and stored in FP32. {TO_16_BITS}"
-    for entry, _, ms, names in group_advice(advice)[:1]:
+    # A quantized skip saves bytes, but none of the kernels whose time its advice has.
+    for entry, _, ms, names in group_advice(one for one in advice if one.kind != "float_skip")[:1]:
         if ms > loss_ms:
             return f"{abridged(names)}: {entry.problem} {entry.change}"
-    if not context.flow.layers:
-        return "At these shapes the weights are a small part of the work. Keep FP16, unless memory is short."
     launches = context.launches
-    between = sum(launches.estimate_ms(launch) for launch in launches.all if not launch.multiply_adds)
+    between = [launches.estimate_ms(launch) for launch in launches.all if not launch.multiply_adds]
     return (
-        f"The kernels between the layers, which quantize inputs and scale results, take {between:.3g} ms: at "
-        "these shapes they add more than the layers save. Keep FP16, or let the recipe 'auto' find the "
-        "layers that gain, on data of these shapes."
+        f"The layers save less at these shapes than quantizing adds between them, where {len(between)} "
+        f"kernels take {sum(between):.3g} ms: a quantized layer fuses less than a float one. Keep FP16, or "
+        "let the recipe 'auto' find the layers that gain, on data of these shapes."
     )
 
 

@@ -1,7 +1,8 @@
 """Decides which FP32 calls are computed in 16 bits.
 
 Each layer is, and so is what follows from a layer. What precedes all layers is not, so masks, positions and
-timesteps are exact until they meet an activation. Nor is arithmetic whose values may leave the type's range.
+timesteps are exact until they meet an activation, and stay so if no layer follows. Nor is arithmetic whose
+values may leave the type's range.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from trt_quant.detection.borrowing import unwrap
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.ir.dataflow import downstream_of
-from trt_quant.ir.graph import Graph, clean_path, fake_of, is_empty, module_path
+from trt_quant.ir.graph import Graph, clean_path, constant_of, fake_of, is_empty, module_path
 from trt_quant.ir.marks import mark, marks
 from trt_quant.ir.operators import ARITHMETIC, aten, kind_of, operator_of
 from trt_quant.ir.quantizer import Quantizer, quantizers
@@ -37,7 +38,10 @@ _NORMS = frozenset({"native_layer_norm", "native_group_norm"})
 _UNBOUNDED = frozenset({"pow", "exp", "expm1", "sinh", "cosh", "prod", "cumsum"})
 # Their results are of a modest size, whatever the operands.
 _BOUNDED = _NORMS | {"softmax", "sigmoid", "tanh", "erf", "sin", "cos", "log", "log1p"}
-_MASKING = frozenset({"add", "sub", "where", "maximum", "clamp", "reshape"})
+_MASKING = frozenset({"add", "sub", "where", "maximum", "clamp"})
+_AFTER_MASKING = _MASKING | {"mul", "div", "amax", "reshape"}
+# Their results may be closer to 0 or 1 than 16 bits resolve.
+_PROBABILITIES = frozenset({"softmax", "sigmoid"})
 _EXACT = frozenset({"abs", "amax", "amin", "max", "min"})
 _SHORT_SUM = 16
 # Below this multiple of the smallest normal number, a quantizer's steps are too fine for the type.
@@ -51,6 +55,9 @@ def mark_exclusions(graph: Graph, autocast: Autocast, model: object) -> None:
     if autocast.dtype == torch.float16:
         own.update(getattr(module, "_keep_in_fp32_modules", None) or ())
     unused = set(autocast.excluded_nodes)
+    called = {str(node.target) for node in graph.calls()}
+    if autocast.excluded_ops and called.isdisjoint(autocast.excluded_ops):
+        warn("autocast_excluded_ops names no operator of the exported graph, such as torch.ops.aten.linear.")
     for node in graph.calls():
         paths = [clean_path(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
         names = (node.name, *paths, *(path.rpartition(".")[2] for path in paths))
@@ -73,12 +80,16 @@ def choose_calls(graph: Graph, dtype: torch.dtype, given: Iterable[fx.Node] = ()
     kept, unbounded = _kept_in_fp32(graph, dtype)
     narrow = set(given)
     follows = set(narrow)
+    before_layers = _behind(filter(is_layer, graph.calls()), lambda node: True)
     for node in graph.calls():
         operands = node.all_input_nodes
         if not any(map(_is_fp32, (node, *operands))):
             continue
         is_seed = is_layer(node) or _is_quantized(graph, node)
-        if (is_seed and node not in kept) or not follows.isdisjoint(operands):
+        # An index that becomes a float needs all its bits.
+        varying = [one for one in operands if not graph.is_constant(one) and not _is_index(one)]
+        passes_through = node not in before_layers and not follows.issuperset(filter(_is_fp32, varying))
+        if (is_seed and node not in kept) or not (passes_through or follows.isdisjoint(varying)):
             follows.add(node)
         if node.target is operator.getitem:
             is_narrow = operands[0] in narrow
@@ -101,8 +112,8 @@ def _has_narrow_form(node: fx.Node) -> bool:
 def _kept_in_fp32(graph: Graph, dtype: torch.dtype) -> tuple[set[fx.Node], set[fx.Node]]:
     """Return the calls that stay FP32, and those whose results may also be out of the type's range."""
     limits = torch.finfo(dtype)
-    kept = {node for node in graph.calls() if marks(node).in_fp32} | _angles(graph) | _masking(graph)
-    sources = {node for node in graph.calls() if marks(node).unbounded}
+    kept = {node for node in graph.calls() if marks(node).in_fp32} | _angles(graph) | _probabilities(graph)
+    sources = {node for node in graph.calls() if marks(node).unbounded} | _masking(graph)
     for quantizer in quantizers(graph):
         kept |= _preparing(graph, quantizer)
         if not _fits(_amax(quantizer) / _SMALLEST_AMAX, limits.smallest_normal, limits.max / _SMALLEST_AMAX):
@@ -147,7 +158,18 @@ def _grows(node: Any) -> bool:
         terms = fake_of(node.args[0]).numel() // fake_of(node).numel() if fake_of(node).dim() else math.inf
         terms = getattr(getattr(terms, "node", None), "expr", terms)
         return not (getattr(terms, "is_number", True) and terms <= _SHORT_SUM)
-    return name in _UNBOUNDED or (name == "mul" and node.args[0] is node.args[1])
+    return (name in _UNBOUNDED or (name == "mul" and node.args[0] is node.args[1])) and not _saturates(node)
+
+
+def _saturates(power: Any) -> bool:
+    """Whether the call is a power that only a tanh reads, as in GELU. That gives 1 for infinity too."""
+    node = power
+    while len(node.users) == 1:
+        (node,) = node.users
+        is_scaled = operator_of(node) == "mul" and bool(constant_of(node.args[1]))
+        if not is_scaled and operator_of(node) != "add":
+            return operator_of(power) == "pow" and operator_of(node) == "tanh"
+    return False
 
 
 def _has_unfit_constant(graph: Graph, node: fx.Node, limits: torch.finfo) -> bool:
@@ -210,11 +232,22 @@ def _angles(graph: Graph) -> set[fx.Node]:
 
 
 def _masking(graph: Graph) -> set[fx.Node]:
-    """Return each masked softmax, with the calls that mask it. An input may hold any fill value."""
+    """Return the calls that mask a softmax's input, or a written-out one's. A fill value may be any."""
+    exponents = (node.args[0] for node in graph.calls(aten._softmax.default, aten.exp.default))
+    calls = _behind(exponents, lambda node: operator_of(node) in _AFTER_MASKING)
+    return {node for node in calls if operator_of(node) in _MASKING}
+
+
+def _probabilities(graph: Graph) -> set[fx.Node]:
+    """Return the calls from each probability to its logarithm."""
+
+    def is_probability(node: fx.Node) -> bool:
+        return operator_of(node) in _PROBABILITIES
+
     found: set[fx.Node] = set()
-    for node in graph.calls(aten._softmax.default):
-        if calls := _behind(node.all_input_nodes, lambda one: operator_of(one) in _MASKING):
-            found |= {node, *calls}
+    for node in graph.calls(aten.log.default, aten.log1p.default):
+        calls = _behind([node], lambda one: not is_layer(one), until=is_probability)
+        found |= calls & downstream_of(filter(is_probability, calls))
     return found
 
 
@@ -259,6 +292,10 @@ def _ahead(node: fx.Node) -> list[fx.Node]:
 
 def _is_quantized(graph: Graph, node: fx.Node) -> bool:
     return node.target is DEQUANTIZE or Quantizer.of(graph, node) is not None
+
+
+def _is_index(node: fx.Node) -> bool:
+    return getattr(fake_of(node), "dtype", None) in (torch.int32, torch.int64)
 
 
 def _is_fp32(node: Any) -> bool:
