@@ -29,6 +29,8 @@ def saved(folder, name, **arguments):
         ("test_convnext", {"num_classes": 0}, "pooler_output"),
         # It computes its masks, and does not store them.
         ("swin_tiny_patch4_window7_224", SWIN, "logits"),
+        # Its tables are computed on its weights' device.
+        ("swinv2_tiny_window8_256", SWIN | {"window_size": 7}, "logits"),
     ],
 )
 def test_timm(tmp_path, name, arguments, output):

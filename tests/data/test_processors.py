@@ -129,3 +129,27 @@ def test_a_model_that_exports_for_one_size_only_gets_that_size(tmp_path):
     assert "takes 70 x 98 pixels only" in result.err
     batch = processor(Image.effect_noise((640, 480), 40).convert("RGB"), return_tensors="pt")
     assert decibels(model(**batch)[0], load(file).simulate(**batch)[0]) > 80
+
+
+def test_images_of_a_generator_that_closes_them_and_of_mixed_proportions(tmp_path):
+    model = dino(tmp_path, size={"shortest_edge": 28}, do_center_crop=False)
+    for name, size in (("wide", (80, 40)), ("tall", (40, 80))):
+        Image.effect_noise(size, 40).save(tmp_path / f"{name}.png")
+
+    def images():
+        for file in tmp_path.glob("*.png"):
+            with Image.open(file) as image:
+                yield image
+
+    assert len(evaluate(model, model, images()).samples) == 2
+    with pytest.raises(TrtQuantError, match="can't be read as an image"):
+        evaluate(model, model, list(images()))
+
+
+@pytest.mark.slow_except("3")
+@pytest.mark.parametrize("channels", [3, 4])
+def test_the_config_decides_if_the_model_cannot_take_its_processors_images(tmp_path, channels):
+    model = transformers.ViTModel(transformers.ViTConfig(**SMALL, image_size=32, num_channels=channels))
+    loaded(tmp_path, model, transformers.ViTImageProcessor())
+    run("compile", tmp_path, "-o", tmp_path / "m.trtq", "--target", "sm89")
+    assert load(tmp_path / "m.trtq").engines[0].inputs[0].max_shape == (8, channels, 32, 32)

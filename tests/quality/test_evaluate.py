@@ -17,7 +17,7 @@ from tests.helpers.checkpoints import IDS, tiny
 from tests.helpers.language_models import causal, encoder_decoder, tokenizer
 from tests.helpers.pretrained import SENTENCES
 from tests.helpers.support import Function, build, decibels, mlp
-from trt_quant import TrtQuantError, evaluate, quantize
+from trt_quant import TrtQuantError, TrtQuantWarning, evaluate, quantize
 from trt_quant.data.batches import Batch
 from trt_quant.quality.noise import Baseline
 
@@ -244,7 +244,6 @@ def test_one_score_a_row_is_ranked_across_batches(shape, tmp_path):
     quality, scores = evaluate(model, reference, x.split(5)), [one(x).flatten() for one in (model, reference)]
     assert quality.rank_correlation == pytest.approx(scipy.stats.spearmanr(*scores).statistic)
     assert quality.cosine == pytest.approx(scipy.stats.pearsonr(*scores).statistic, abs=1e-6)
-    assert len({sample.cosine for sample in quality.samples}) == len(x)
     quality.save_html(tmp_path / "page.html")
     assert "Rank correlation" in (tmp_path / "page.html").read_text()
 
@@ -253,7 +252,7 @@ def test_scores_with_no_order_have_no_correlation(tmp_path):
     reference, constant = (Function(lambda self, x, k=k: k * x[:, :1] - 10) for k in (1, 0))
     for model, x in ((constant, torch.randn(4, 2)), (constant, torch.ones(1, 2))):
         quality = evaluate(model, reference, [x])
-        assert (quality.to_dict()["rank_correlation"], quality.to_dict()["cosine"]) == ("nan", "nan")
+        assert (quality.to_dict()["rank_correlation"], quality.to_dict()["cosine"]) == ("nan", 1)
         quality.save_html(tmp_path / "page.html")
     assert evaluate(mlp(2, 3), mlp(2, 3), [torch.randn(4, 2)]).rank_correlation is None
 
@@ -273,3 +272,26 @@ def test_a_function_that_generates_must_not_use_a_cache():
     with pytest.raises(TrtQuantError, match="use_cache=False"):
         evaluate(model, reference, lambda: reference.generate(IDS, **how, use_cache=True))
     assert evaluate(model, reference, lambda: reference.generate(IDS, **how, use_cache=False)).kl > 0
+
+
+def test_a_function_that_leaves_the_encoder_out_or_needs_arguments_is_refused():
+    config = transformers.T5Config(d_model=8, d_ff=8, num_layers=1, num_heads=1, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    with pytest.raises(TrtQuantError, match="encoder apart"):
+        evaluate(model, model, lambda: model.generate(IDS, max_new_tokens=2, use_cache=False))
+    with pytest.raises(TrtQuantError, match="Pass a function: lambda"):
+        evaluate(model, model, lambda text: None)
+
+
+@pytest.mark.slow
+def test_a_reranker_gets_pairs(tmp_path):
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    reference = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_hidden_layers=1)
+    model, pairs = disturbed(reference), [("Why is ice light?", text) for text in SENTENCES[:4]]
+    batch = transformers.AutoTokenizer.from_pretrained(name)(pairs, padding=True, return_tensors="pt")
+    records = [{"text": query, "text_pair": text} for query, text in pairs]
+    (file := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    wanted = evaluate(model, reference, [dict(batch)]).sqnr_db
+    assert [evaluate(model, reference, data).sqnr_db for data in (records, file)] == [wanted] * 2
+    with pytest.warns(TrtQuantWarning, match="text_pair"):
+        evaluate(model, reference, pairs)

@@ -26,7 +26,7 @@ from trt_quant.generation.runner import entry_point
 from trt_quant.quality.measures import Measures
 from trt_quant.quantization.recipe import check_data, check_tokenizer
 from trt_quant.report.quality import Quality
-from trt_quant.signature.recording import Call, record_calls
+from trt_quant.signature.recording import flaw_as_data, record_calls
 from trt_quant.signature.shapes import Range
 from trt_quant.signature.signature import Signature, TensorSpec
 
@@ -68,7 +68,9 @@ def evaluate(
         if not simulate:
             require_gpu("running an engine", "Pass simulate=True to evaluate its network on the CPU.")
     if callable(data) and not isinstance(data, Iterable):
-        data = _calls_of(reference, data)
+        data = record_calls(reference, data, type(reference).__name__)
+        if flaw := flaw_as_data(data):
+            raise TrtQuantError(flaw[0], where=type(reference).__name__, remedy=flaw[1])
     check_data(data)
     data = with_text_field(data, text_field)
     reference, progress = unwrap(reference), Progress()
@@ -108,20 +110,6 @@ def _check_arguments(model: Any, reference: Any, data: Any, metric: Any, max_bat
         raise TrtQuantError(f"`metric` is {metric!r:.40}", remedy="Pass a function from a model to a score.")
     if not (max_batches is None or (type(max_batches) is int and max_batches > 0)):
         raise TrtQuantError(f"`max_batches` is {max_batches!r:.40}", remedy="Pass a positive integer.")
-
-
-def _calls_of(reference: nn.Module, run: Callable[[], Any]) -> list[Call]:
-    where = type(reference).__name__
-    calls = record_calls(reference, run, where)
-    # Each call changes the cache, so the two models would not get the same inputs.
-    if any(
-        name.startswith(("past_", "cache_params")) and not isinstance(value, Tensor)
-        for call in calls
-        for name, value in call.items()
-    ):
-        cause = "`run` calls it with a cache, so its calls can't be repeated"
-        raise TrtQuantError(cause, where=where, remedy="Generate with use_cache=False, or pass texts.")
-    return calls
 
 
 def _limits_of(signature: Signature | None) -> BatchLimits:

@@ -34,7 +34,7 @@ from trt_quant.quantization.search import Budget
 from trt_quant.quantization.timing import NoKernels
 from trt_quant.quantization.weights import find_weights
 from trt_quant.report.kernels import Kernel
-from trt_quant.signature.recording import record_calls
+from trt_quant.signature.recording import flaw_as_data, record_calls
 from trt_quant.signature.shapes import Shapes
 from trt_quant.targets.toolchain import TargetSpec
 
@@ -93,6 +93,8 @@ def quantize(
     check_tokenizer(tokenizer)
     if callable(data) and not isinstance(data, Iterable) and isinstance(model, nn.Module):
         data = record_calls(model, data, type(model).__name__)
+        if flaw := flaw_as_data(data):
+            warn(f"{type(model).__name__}: {'. '.join(flaw)}")
     data = with_text_field(data, text_field)
     more = {"metric": metric, "min_score": min_score, "device": device}
     request = Recipe.parse("" if recipe is None else recipe, data, min_sqnr_db, ignore, group_size, **more)

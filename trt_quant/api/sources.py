@@ -15,8 +15,8 @@ from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.faults import reporting_faults
 from trt_quant.common.quiet import quiet, warn
 from trt_quant.data.batches import Batch
-from trt_quant.data.example_inputs import inputs_for
-from trt_quant.errors import ExportError, TrtQuantWarning
+from trt_quant.data.example_inputs import configured_sides, inputs_for
+from trt_quant.errors import ExportError
 from trt_quant.generation.preprocessors import pack_tokenizer
 from trt_quant.quantization.recipe import Recipe
 from trt_quant.signature.inputs import Input
@@ -29,26 +29,37 @@ def compile_for(model: Any, shapes: Shapes, **how: Any) -> CompiledModule:
 
 
 def _compile_within(model: Any, arguments: Batch, shapes: Shapes, how: dict[str, Any]) -> CompiledModule:
-    """Give up a range of image sizes that the user did not ask for, if export does not cover all of it."""
+    """If the model does not export for its processor's image sizes, take the usual one, or the config's."""
+    from trt_quant.compiler.export.shapes import ASSUMED
+
     image = arguments.kwargs.get("pixel_values")
-    if image is None or shapes.inputs or shapes.image_size or not set(image.dynamic_axes) - {0}:
+    if image is None or shapes.inputs or shapes.image_size or isinstance(model, ExportedProgram):
         return _compile_with(model, arguments, how)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*export assumed", TrtQuantWarning)
-            return _compile_with(model, arguments, how)
-    except (TrtQuantWarning, ExportError):
-        height, width = image.opt_shape[-2:]
-    warn(
-        f"the processor makes images of many sizes, but {type(model).__name__} does not export for all of "
-        f"them. The engine takes {height} x {width} pixels only. --image-size or --input sets another size."
-    )
-    fixed = {
-        name: Input.of_ranges([spec.dimensions[0], *map(Range.fixed, spec.opt_shape[1:])], spec.dtype)
-        for name, spec in arguments.kwargs.items()
-        if name.startswith("pixel_")
-    }
-    return _compile_with(model, Batch((), arguments.kwargs | fixed), how)
+    own = tuple(image.dimensions[-2:])
+    single = (tuple(map(Range.fixed, sides)) for sides in (image.opt_shape[-2:], configured_sides(model)))
+    failures = []
+    for sides in dict.fromkeys((own, *single)):
+        resized = {
+            name: Input.of_ranges([*spec.dimensions[:-2], *sides], spec.dtype)
+            for name, spec in arguments.kwargs.items()
+            if name.startswith("pixel_")
+        }
+        try:
+            with quiet() as messages:
+                compiled = _compile_with(model, Batch((), arguments.kwargs | resized), how)
+                if any(one.min < one.max for one in sides) and any(ASSUMED in text for text in messages):
+                    messages.clear()
+                    continue
+        except ExportError as error:
+            failures.append(error)
+            continue
+        if sides != own:
+            warn(
+                f"{type(model).__name__} does not export for all the images that its processor makes. The "
+                f"engine takes {sides[0].opt} x {sides[1].opt} pixels only. --image-size sets another size."
+            )
+        return compiled
+    raise failures[0]
 
 
 def _compile_with(model: Any, arguments: Batch, how: dict[str, Any]) -> CompiledModule:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trt_quant.checkpoints import diffusion, skeleton, timm_models
+from trt_quant.checkpoints import diffusion, skeleton
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.experts import read_experts
 from trt_quant.checkpoints.filling import Filler, account_for_leftovers
@@ -106,8 +106,6 @@ def _from_transformers(config: Settings, dtype: torch.dtype | None) -> tuple[nn.
         filler, notes = _read(model, config, shards, names)
         # Only now that the stored shapes have confirmed the config's sizes.
         skeleton.compute_unsaved(model, filter(names.may_be_missing, model.state_dict()), config, shards)
-        if model.config.model_type == timm_models.MODEL_TYPE:
-            timm_models.compute_buffers(model)
         filler.finish()
     sentence.attach_to(model, dtype)
     return model, notes + sentence.notes

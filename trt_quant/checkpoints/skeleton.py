@@ -184,6 +184,9 @@ def compute_unsaved(model: Any, optional: Iterable[str], config: Settings, shard
     check_computed(model, names, config, shards)
     for name in names:
         set_tensor(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
+    if model.config.model_type == timm_models.MODEL_TYPE:
+        timm_models.compute_buffers(model)
+        return
     for tensor in [*model.parameters(), *model.buffers()]:
         tensor._is_hf_initialized = tensor.is_meta
     for module in model.modules():

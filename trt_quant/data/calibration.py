@@ -79,6 +79,8 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         raise _wrong_kind(model, f"takes {kind}, not text" if kind else "is no text model of transformers")
     if (tokenizer := find_tokenizer(model) if tokenizer is None else tokenizer) is None:
         raise _wrong_kind(model, "has no tokenizer, so it can't take text")
+    if isinstance(first[0], tuple | list) and len(first[0]) == 2 and model.config.num_labels == 1:
+        warn('each item is read as two texts. For a pair, pass {"text": query, "text_pair": passage}.')
     found = text_batches(model, tokenizer, _texts(itertools.chain(first, items), None), limits)
     return _within_limits(_with_decoder_inputs(model, found), limits)
 

@@ -115,13 +115,14 @@ def _media_defaults(model: Any, kind: str, shapes: Shapes, accepted: Any) -> lis
     """Those that the checkpoint's processor makes. An image model without one goes by its config."""
     made = processed_shapes(model, kind)
     rows = {name: one for name in accepted for one in made if one.name == name}
+    channels = getattr(model.config, "num_channels", None)
+    if "pixel_values" in rows and channels not in (None, rows["pixel_values"].dimensions[0].opt):
+        rows = {}
     if model.main_input_name not in rows:
         if kind != "images":
             cause = f"{type(model).__name__} has no feature extractor to take default inputs from"
             raise TrtQuantError(cause, remedy=_DESCRIBE)
-        size = getattr(model.config, "image_size", None) or DEFAULT_IMAGE_SIZE
-        sides = (size, size) if isinstance(size, int) else size
-        rows = {"pixel_values": _shape("pixel_values", getattr(model.config, "num_channels", 3), *sides)}
+        rows = {"pixel_values": _shape("pixel_values", channels or 3, *configured_sides(model))}
     main, has_decoder = rows[model.main_input_name].dimensions, "decoder_input_ids" in accepted
     # A mask has the same ranges as the input that it is for.
     chosen: dict[Range, Range] = {}
@@ -139,6 +140,12 @@ def _media_defaults(model: Any, kind: str, shapes: Shapes, accepted: Any) -> lis
     if has_decoder:
         inputs.append(_shape("decoder_input_ids", batch, shapes.length or default_length(model)))
     return inputs
+
+
+def configured_sides(model: Any) -> tuple[int, ...]:
+    """Return the height and width of an image, by the model's config."""
+    size = getattr(model.config, "image_size", None) or DEFAULT_IMAGE_SIZE
+    return (size, size) if isinstance(size, int) else tuple(size)
 
 
 def _inapplicable(flag: str, model: Any) -> TrtQuantError:

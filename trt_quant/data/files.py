@@ -14,7 +14,7 @@ from pathlib import Path
 from trt_quant.common.files import FilePath, as_path
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged, encoding_of
-from trt_quant.data.records import is_chat, texts_of
+from trt_quant.data.records import Pair, is_chat, texts_of
 from trt_quant.errors import TrtQuantError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -41,7 +41,7 @@ def read_texts(file: Path, field: str | None = None) -> tuple[str, ...]:
             raise TrtQuantError("it holds NUL bytes, so it is no text")
         is_json = file.suffix.lower() in JSON_SUFFIXES
         found = _texts_of_json(text, is_whole, field) if is_json else re.split(r"\r\n?|\n", text)
-        texts = tuple(filter(None, (one.strip().strip("\ufeff") for one in found)))
+        texts = tuple(filter(None, map(_stripped, found)))
         if not texts:
             raise TrtQuantError("it holds no text")
     except TrtQuantError as error:
@@ -51,6 +51,10 @@ def read_texts(file: Path, field: str | None = None) -> tuple[str, ...]:
     if not is_whole:
         warn(f"{file}: only its first {_LARGEST_TEXT >> 20} MiB are read.")
     return texts
+
+
+def _stripped(text: str) -> str:
+    return text if isinstance(text, Pair) else text.strip().strip("\ufeff")
 
 
 def _decoded(file: Path) -> tuple[str, bool]:

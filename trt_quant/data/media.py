@@ -52,7 +52,8 @@ def _reading_image(where: str) -> Iterator[None]:
 
     try:
         yield
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    # PIL asserts that an image's file is still open.
+    except (OSError, ValueError, SyntaxError, AssertionError, Image.DecompressionBombError) as error:
         cause = f"it can't be read as an image ({first_line(error)})"
         raise TrtQuantError(cause, where=where, remedy=_REMOVE) from error
 
@@ -107,13 +108,21 @@ def image_batches(model: Any, items: Iterable[Any], rows: int) -> Iterator[dict[
     """`items` are files, or what `image_in` finds an image in."""
     processor, mode = load_processor(model, "AutoImageProcessor"), image_mode(model)
     named = ((str(one) if isinstance(one, Path) else f"image {i}", one) for i, one in enumerate(items))
-    while group := list(itertools.islice(named, rows)):
-        images = [_image_of(item, mode, where) for where, item in group]
-        try:
-            yield dict(processor(images=images, return_tensors="pt"))
-        except (ValueError, RuntimeError, TypeError) as error:
-            cause = f"the checkpoint's processor fails on it or on the next images ({first_line(error)})"
-            raise TrtQuantError(cause, where=group[0][0], remedy="Pass images of one size.") from error
+    # Each is read at once, since a generator may close it before it yields the next.
+    images = ((where, _image_of(item, mode, where)) for where, item in named)
+    while group := list(itertools.islice(images, rows)):
+        yield from _processed(processor, group)
+
+
+def _processed(processor: Any, images: Sequence[tuple[str, Any]]) -> list[dict[str, Tensor]]:
+    """Return one batch, or one for each image if the processor leaves them with different sizes."""
+    try:
+        return [dict(processor(images=[image for _, image in images], return_tensors="pt"))]
+    except (ValueError, RuntimeError, TypeError) as error:
+        if len(images) == 1:
+            cause = f"the checkpoint's processor fails on it ({first_line(error)})"
+            raise TrtQuantError(cause, where=images[0][0], remedy=_REMOVE) from error
+    return [batch for one in images for batch in _processed(processor, [one])]
 
 
 def _image_of(item: Any, mode: str, where: str) -> Any:

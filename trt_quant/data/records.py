@@ -20,6 +20,18 @@ _EXCHANGES = (
 _MOST_LISTED = 20
 
 
+class Pair(str):
+    """A text with a second one, such as a query with a passage. A tokenizer takes them as one sample."""
+
+    second: str
+
+    @classmethod
+    def of(cls, first: str, second: str) -> Pair:
+        pair = cls(first)
+        pair.second = second
+        return pair
+
+
 def texts_of(record: Any, field: str | None) -> list[str]:
     """Return the record's text, or else every text at `field`, a path such as "data.paragraphs.context"."""
     if field is None:
@@ -54,6 +66,8 @@ def _text_of(record: Any) -> str:
     if not isinstance(record, Mapping):
         raise TrtQuantError(f"{json.dumps(record, default=repr):.40} is no text")
     fields = {_plain(name): value for name, value in record.items()}
+    if all(isinstance(fields.get(name), str) for name in ("text", "text_pair")):
+        return Pair.of(_text_of(fields["text"]), _text_of(fields["text_pair"]))
     if name := next((name for name in _TEXT_FIELDS if name in fields), None):
         if isinstance(fields[name], Mapping):
             # Its error would list paths that start within this field.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trt_quant.checkpoints.sources import is_causal_model
 from trt_quant.data.example_inputs import longest_sequence
+from trt_quant.data.records import Pair
 from trt_quant.signature.shapes import Range
 
 _TOKENS_IN_A_BATCH = 512
@@ -47,8 +48,12 @@ def text_batches(
     can_pad = tokenizer.pad_token is not None and "attention_mask" in (limits.names or accepted)
     most = max(_MOST_CHARACTERS, 32 * longest)
     is_left = getattr(tokenizer, "truncation_side", None) == "left"
-    texts = (text[-most:] if is_left else text[:most] for text in texts)
-    for group in _in_groups(texts, limits.rows.max if can_pad else 1):
+
+    def cut(text: str) -> str:
+        return text[-most:] if is_left else text[:most]
+
+    samples = ((cut(text), cut(text.second)) if isinstance(text, Pair) else cut(text) for text in texts)
+    for group in _in_groups(samples, limits.rows.max if can_pad else 1):
         encoded = tokenizer(group, truncation=True, max_length=longest, return_attention_mask=True)
         if can_pad:
             length = max(limits.length.min, *map(len, encoded["input_ids"]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections import defaultdict
@@ -18,7 +17,7 @@ from trt_quant.data.padding import Padding, named_inputs, tokens_of, without_pad
 from trt_quant.data.running import float_outputs
 from trt_quant.errors import TrtQuantError
 from trt_quant.quality.noise import check_sound, decibels, error_energy, no_output, signal_energy
-from trt_quant.quality.ranking import correlation_shares, rank_correlation
+from trt_quant.quality.ranking import correlation, rank_correlation
 from trt_quant.report.quality import Quality, Sample
 
 _MEANS = ("cosine", "top1_agreement", "kl")
@@ -85,16 +84,12 @@ class Measures:
         for name in ("perplexity", "reference_perplexity") if self._next_tokens else ():
             means[name] = float(torch.tensor(self._sums[name] / self._next_tokens, dtype=torch.float64).exp())
         noise = max(self._noise[name] / signal for name, signal in self._signal.items() if signal)
-        samples = self._samples
-        if samples and len(self._scores) == len(samples):
+        if self._samples and len(self._scores) == len(self._samples):
             expected, actual = torch.tensor(self._scores, dtype=torch.float64).t()
-            shares = correlation_shares(expected, actual)
-            samples = [
-                dataclasses.replace(s, cosine=c) for s, c in zip(samples, shares.tolist(), strict=True)
-            ]
-            means["cosine"] = float(shares.mean().clamp(-1, 1))
             means["rank_correlation"] = rank_correlation(expected, actual)
-        return Quality(decibels(noise), predictions=self._predictions, samples=samples, **means)
+            if not math.isnan(centred := correlation(expected, actual)):
+                means["cosine"] = centred
+        return Quality(decibels(noise), predictions=self._predictions, samples=self._samples, **means)
 
     def _are_logits(self, name: str, output: Tensor, inputs: Mapping[str, Any]) -> bool:
         """Whether the output scores classes: by its name, as a bare matrix, or by spanning the vocabulary."""

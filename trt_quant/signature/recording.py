@@ -22,7 +22,7 @@ Call = dict[str, Any]
 
 def record_calls(module: nn.Module, run: Callable[[], Any], where: str) -> list[Call]:
     """Call `run`, and return a copy of the arguments of each call of the module, without the defaults."""
-    if not callable(run) or isinstance(run, nn.Module):
+    if not callable(run) or isinstance(run, nn.Module) or _needs_arguments(run):
         raise TrtQuantError(
             f"`run` is a {type(run).__name__}", remedy='Pass a function: lambda: pipe("a cat").'
         )
@@ -55,6 +55,25 @@ def record_calls(module: nn.Module, run: Callable[[], Any], where: str) -> list[
         remedy = f"Name a part that it called: {parts}." if ran else "Pass a function that runs it."
         raise TrtQuantError("`run` never called it", where=where, remedy=remedy)
     return calls
+
+
+def _needs_arguments(run: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(run).bind()
+    except TypeError:
+        return True
+    return False
+
+
+def flaw_as_data(calls: Sequence[Call]) -> tuple[str, str] | None:
+    """Return why repeating the calls is no test of the whole model, and the remedy; None if it is one."""
+    names = {name for call in calls for name, value in call.items() if not isinstance(value, Tensor | None)}
+    if "encoder_outputs" in names:
+        return "`run` runs its encoder apart, so its calls never reach that", "Pass texts, images or audio."
+    if any(name.startswith(("past_", "cache_params")) for name in names):
+        cause = "`run` calls it with a cache, so its calls can't be repeated"
+        return cause, "Pass texts, or generate with use_cache=False."
+    return None
 
 
 def inputs_of(calls: Sequence[Call], where: str) -> Call:

@@ -22,6 +22,9 @@ from trt_quant.signature.shapes import Range, ShapeRange
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.upstream.torch_patches import is_about_layout
 
+ASSUMED = "export assumed"
+"""In the warning that the graph may be wrong for a part of a range."""
+
 _OPEN_RANGE_FACTOR = 8
 
 _MULTIPLES_TRIED, _HALVINGS_TRIED = 16, 7
@@ -64,7 +67,7 @@ class SymbolRanges:
                         raise TrtQuantError(
                             f"the model's code limits dimension {axis} to {lower}..{upper or ''}",
                             where=f"input {name!r}",
-                            remedy="Narrow the Input's range.",
+                            remedy="Narrow the Input's range, or that of --length or --image-size.",
                         )
                     lower, upper = low, high
                 if symbol in self._bounds:
@@ -103,7 +106,7 @@ class SymbolRanges:
                 self._steps[symbol] = step * symbol
                 continue
             warn(
-                f"input {name!r}: export assumed {broken[0]}, which is false where dimension {axis} "
+                f"input {name!r}: {ASSUMED} {broken[0]}, which is false where dimension {axis} "
                 f"({symbol}) is {broken[1]}. If the model's code branches on that, the engine takes the "
                 "example's branch. Run verify() at that size, or narrow the range."
             )
