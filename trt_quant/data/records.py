@@ -58,6 +58,8 @@ def holds_text(record: Any) -> bool:
 
 def _text_of(record: Any) -> str:
     """Return the text of a string, a chat, or an object with a known field or with no text but one."""
+    if isinstance(record, Pair):
+        return record
     if isinstance(record, str):
         # JSON can hold lone surrogates, which no tokenizer takes.
         return record.encode(errors="replace").decode()

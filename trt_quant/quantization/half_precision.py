@@ -70,7 +70,10 @@ def choose_type(
         if flaw is None:
             return dtype
         flaws.append(f"in {_NAMES[dtype]} {flaw}")
-    warn(f"what is not quantized stays FP32, so the engine is slower: {'; '.join(flaws)}.")
+    warn(
+        f"what is not quantized stays FP32, so the engine is slower: {'; '.join(flaws)}. Compiling with "
+        "enabled_precisions={torch.float16} casts less of it; then verify the engine."
+    )
     return None
 
 

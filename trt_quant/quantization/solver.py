@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -92,7 +91,9 @@ class Solver:
         if scheme.quantizes_input:
             candidates = smoothquant.candidate_scales(whole, self._statistics.amax)
         else:
-            candidates = awq.candidate_scales(whole, (self._gptq.importance, self._statistics.power))
+            candidates = awq.candidate_scales(
+                whole, (self._statistics.gptq.importance, self._statistics.power)
+            )
         if in_powers_of_two:
             candidates = [scales.log2().round().exp2() for scales in candidates]
         if scheme.quantizes_input:
@@ -132,10 +133,6 @@ class Solver:
         assert self.group.statistics is not None
         return self.group.statistics
 
-    @functools.cached_property
-    def _gptq(self) -> Gptq:
-        return Gptq(self._statistics.gram, self._statistics.rows)
-
     def _matrix(self) -> Tensor:
         return torch.cat([weight.matrix(self._device) for weight in self.group.weights])
 
@@ -143,12 +140,14 @@ class Solver:
         """Return the error without smoothing and with each candidate, by the better of GPTQ and RTN."""
         steps, nearest = [], []
         for smoothing in (torch.ones_like(candidates[0]), *candidates):
-            importance = self._gptq.importance * smoothing.square()
+            importance = self._statistics.gptq.importance * smoothing.square()
             scales = rtn.search_scales(matrix / smoothing, format, torch.float32, importance)
             steps.append(scales.steps(matrix.shape) * smoothing)
             nearest.append(scales.nearest(matrix / smoothing))
         # Rows are independent, so one GPTQ pass serves all the candidates.
-        fitted = self._gptq.codes(matrix.repeat(len(steps), 1), torch.cat(steps), format).split(len(matrix))
+        fitted = self._statistics.gptq.codes(matrix.repeat(len(steps), 1), torch.cat(steps), format).split(
+            len(matrix)
+        )
         return [
             min(self._error(matrix, codes * step, None) for codes in both)
             for step, *both in zip(steps, fitted, nearest, strict=True)
@@ -179,7 +178,7 @@ class Solver:
         """Round by GPTQ, unless RTN is better. Return the packed weights, and sampled rows dequantized."""
         divisor = torch.ones_like(matrix[0]) if smoothing is None else smoothing
         dtype = self.group.weights[0].parameter.dtype
-        importance = self._gptq.importance * divisor.square()
+        importance = self._statistics.gptq.importance * divisor.square()
         scales = rtn.search_scales(matrix / divisor, format, dtype, importance, self.headroom)
         steps = scales.steps(matrix.shape)
 
@@ -192,7 +191,8 @@ class Solver:
         nearest, statistics = scales.nearest(matrix / divisor), self._statistics
         calmer = (Gptq(statistics.gram, statistics.rows, floor) for floor in _FLOORS)
         fitted = (
-            gptq.codes(matrix, steps * divisor, format) for gptq in itertools.chain([self._gptq], calmer)
+            gptq.codes(matrix, steps * divisor, format)
+            for gptq in itertools.chain([self._statistics.gptq], calmer)
         )
         close = next((codes for codes in fitted if drift(codes) <= _MOST_DRIFT * drift(nearest)), nearest)
         codes = min(

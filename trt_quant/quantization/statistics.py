@@ -6,6 +6,7 @@ resizing, and don't depend on the order of the batches.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from trt_quant.errors import TrtQuantError
 from trt_quant.formats import Format, arithmetic
-from trt_quant.quantization.gptq import diagonal_blocks
+from trt_quant.quantization.gptq import Gptq, diagonal_blocks
 from trt_quant.quantization.weights import Weight
 
 BINS = 2**15
@@ -100,6 +101,11 @@ class Statistics:
         for block, part in zip(diagonal_blocks(self.gram), rows.split(self.gram.shape[1], 1), strict=True):
             block.addmm_(part.t(), part)
         self.rows += len(rows)
+
+    @functools.cached_property
+    def gptq(self) -> Gptq:
+        """The Gram matrix, factored once for all formats. Read it after the last `add`."""
+        return Gptq(self.gram, self.rows)
 
     @property
     def power(self) -> Tensor:
