@@ -97,8 +97,11 @@ def test_an_image_model_is_quantized_on_the_users_inputs(checkpoint, tmp_path):
     file, inputs = tmp_path / "m.trtq", tmp_path / "inputs.safetensors"
     save_file({"pixel_values": PIXELS}, inputs)
     flags = ("--quantize", "auto", "--calibration", inputs, "--simulator", *HERE)
-    result = run("compile", checkpoint("vit"), "-o", file, *flags)
-    assert (result.code, "random inputs" in result.err, "weight_only" in result.out) == (0, False, True)
+    result = run("compile", checkpoint("vit"), "-o", file, "--compare-fp16", *flags)
+    assert (result.code, "random inputs" in result.err) == (0, False)
+    report = run_json("inspect", file)["report"]
+    assert report["cost"]["estimated_ms"] < report["fp16_cost"]["estimated_ms"]
+    assert {layer["mode"] for layer in report["layers"]} & {"native", "weight_only"}
     assert run_json("verify", file, checkpoint("vit"))["passed"]
 
 
