@@ -33,7 +33,7 @@ def _compile_within(model: Any, arguments: Batch, shapes: Shapes, how: dict[str,
     from trt_quant.compiler.export.shapes import ASSUMED
 
     image = arguments.kwargs.get("pixel_values")
-    if image is None or shapes.inputs or shapes.image_size or isinstance(model, ExportedProgram):
+    if image is None or shapes.inputs or shapes.image_size:
         return _compile_with(model, arguments, how)
     own = tuple(image.dimensions[-2:])
     single = (tuple(map(Range.fixed, sides)) for sides in (image.opt_shape[-2:], configured_sides(model)))

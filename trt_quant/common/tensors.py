@@ -1,9 +1,11 @@
-"""A tensor's raw bytes."""
+"""The 16-bit float types, and a tensor's raw bytes."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -129,11 +129,11 @@ class ConvertedStage:
         self._inputs, self._outputs = specs(stage.inputs), specs(stage.outputs)
         profiles = tuple(dict.fromkeys(specs(stage.inputs, one) for one in exported.profiles))
         several = profiles if len(profiles) > 1 else ()
-        self._profiles: dict[str, Any] = {"profiles": several}
-        if several and not exported.signature.profiles:
-            self._profiles = {"decoding_inputs": several[1]}
+        # The user declares several profiles, or else the second is that of decoding.
+        self._declared = several if exported.signature.profiles else ()
+        self._decoding = several[1] if several and not self._declared else None
         # The network's inputs vary wherever any profile does.
-        spanning = self._inputs if self._profiles.get("profiles") else profiles[0]
+        spanning = self._inputs if self._declared else profiles[0]
         self._builder = NetworkBuilder(spanning, settings, toolchain, several)
         self._probes = convert_stage(graph, stage, self._builder, self._outputs)
         self.network = capture(self._builder.ctx.net, self._builder.ctx.recorded)
@@ -150,8 +150,10 @@ class ConvertedStage:
             explained = BuildError(f"{error}\n{describe_violations(self.violations)}".strip())
             raise StageFailure(self._stage, explained) from error
         rest = self._toolchain, self._runtime_settings, self.network, self._probes
-        cached: dict[str, Any] = {"aliases": aliases_of(self.network), **self._profiles}
-        return Engine(name, plan, self._inputs, self._outputs, *rest, **cached), kernels
+        cached: dict[str, Any] = {"aliases": aliases_of(self.network), "decoding_inputs": self._decoding}
+        return Engine(
+            name, plan, self._inputs, self._outputs, *rest, **cached, profiles=self._declared
+        ), kernels
 
 
 def inspect_kernels(engine: Engine, gpu: int = 0) -> KernelList | None:

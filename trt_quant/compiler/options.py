@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
@@ -93,6 +94,11 @@ class Options:
     dump_folder: Path | None
     autocast: Autocast | None = None
     token_inputs: tuple[str, ...] = ()
+
+    @property
+    def remainder_type(self) -> torch.dtype | None:
+        """The type that an FP32 model is cast to. A decoding step keeps its own: its cache is an input."""
+        return self.autocast.dtype if self.autocast and not self.token_inputs else None
 
     @classmethod
     def parse(cls, target: TargetSpec = None, require_native: bool = False, **settings: Any) -> Options:

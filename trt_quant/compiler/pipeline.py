@@ -80,8 +80,7 @@ def run_pipeline(
         sources=[source.name for source in sources or sources_of(exported.program)],
         unused_quantizers=unused_quantizers(model, sources, exported.program),
     )
-    remainder = options.autocast.dtype if options.autocast and not options.token_inputs else None
-    left_out = find_omissions(exported.program, report, remainder)
+    left_out = find_omissions(exported.program, report, options.remainder_type)
     artifact = artifact.replace(report=dataclasses.replace(report, left_out=left_out))
     if options.quantize_attention and not any(layer.softmax_type for layer in report.layers):
         warn(

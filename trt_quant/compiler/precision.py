@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from trt_quant.common.quiet import warn
+from trt_quant.common.tensors import HALF_TYPES
 from trt_quant.errors import TrtQuantError
 from trt_quant.upstream import torch_tensorrt
 from trt_quant.upstream.settings import overloads
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
 _QUANTIZED_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2)
 _OTHER_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 

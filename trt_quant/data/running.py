@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.tensors import HALF_TYPES
 from trt_quant.common.text import first_line
 from trt_quant.data.batches import Batch
 from trt_quant.detection.borrowing import borrowed
@@ -25,7 +26,6 @@ _PRODUCTS = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.addmm, torch.bmm, torch.matmul, Tensor.matmul, F.scaled_dot_product_attention),
 }
-_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 class FloatProducts(TorchFunctionMode):
@@ -46,7 +46,7 @@ class FloatProducts(TorchFunctionMode):
         dtype = floats[0].dtype if floats else None
         is_plain = all(type(one) in (Tensor, nn.Parameter, ReadOnlyWeight) and one.is_cpu for one in floats)
         # Mixed types must still fail.
-        if dtype not in _HALF_TYPES or not is_plain or any(one.dtype != dtype for one in floats):
+        if dtype not in HALF_TYPES or not is_plain or any(one.dtype != dtype for one in floats):
             return func(*args, **kwargs)
         args, kwargs = pytree.tree_map_only(
             Tensor, lambda one: one.float() if one.is_floating_point() else one, (args, kwargs)

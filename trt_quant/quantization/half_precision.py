@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_quant.common.quiet import warn
+from trt_quant.common.tensors import HALF_TYPES
 from trt_quant.common.text import abridged, first_line
 from trt_quant.data.batches import Batch
 from trt_quant.data.padding import Padding
@@ -20,7 +21,6 @@ from trt_quant.quality.noise import Baseline, decibels
 from trt_quant.quantization import boundaries
 
 _NAMES = {torch.float16: "FP16", torch.bfloat16: "BF16"}
-HALF_TYPES = tuple(_NAMES)
 
 # Pickles of earlier releases name the hooks here.
 _cast_inputs, _cast_outputs = boundaries.cast_inputs, boundaries.cast_outputs

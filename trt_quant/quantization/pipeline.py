@@ -14,6 +14,7 @@ from torch import nn
 from trt_quant.common.context import isolated
 from trt_quant.common.progress import Progress, track
 from trt_quant.common.quiet import warn
+from trt_quant.common.tensors import HALF_TYPES
 from trt_quant.common.text import abridged
 from trt_quant.data.batches import Batch
 from trt_quant.data.running import float_type_of
@@ -235,7 +236,7 @@ class _Job:
             progress=self.progress,
             min_gain=_MIN_SPEEDUP,
             most_refined=_MOST_REFINED_GROUPS,
-            may_stay_float=is_auto and (self.dtype or float_type_of(self.model)) in half_precision.HALF_TYPES,
+            may_stay_float=is_auto and (self.dtype or float_type_of(self.model)) in HALF_TYPES,
         )
         choice = self._choose(search, list(self.candidates.values()))
         if is_auto and self.toolchain and all(one.is_float for one in choice):

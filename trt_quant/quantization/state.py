@@ -14,7 +14,7 @@ from torch import nn
 
 from trt_quant.common.context import isolated
 from trt_quant.common.gpu import CPU, device_of
-from trt_quant.common.tensors import as_bytes
+from trt_quant.common.tensors import HALF_TYPES, as_bytes
 from trt_quant.data.running import float_type_of
 from trt_quant.detection import detect
 from trt_quant.detection.borrowing import unwrap
@@ -97,7 +97,7 @@ def state_of(model: Any) -> QuantizationState | None:
         return None
     model = unwrap(model)
     state = legacy.with_pickled_record(QuantizationState.of(model), model)
-    if has_boundaries(model) and float_type_of(model) in half_precision.HALF_TYPES:
+    if has_boundaries(model) and float_type_of(model) in HALF_TYPES:
         state = state.replace(dtype=float_type_of(model))
     first_names: dict[PackedWeight, str] = {}
     for name, weight in state.weights.items():

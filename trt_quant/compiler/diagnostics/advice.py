@@ -175,14 +175,17 @@ def unfused_attention(context: DiagnosticContext) -> Iterator[Advice]:
 def fp32_remainder(context: DiagnosticContext) -> Iterator[Advice]:
     if not (context.flow.layers or context.has_packed_weights):
         return
-    is_all_fp32 = context.is_all_fp32
-    change = TO_16_BITS if is_all_fp32 else "Run it in 16 bits like the rest, unless it needs the precision."
+    change = (
+        TO_16_BITS
+        if context.is_all_fp32
+        else "Run it in 16 bits like the rest, unless it needs the precision."
+    )
     for node, layer in context.in_mode("float", "weight_only", "emulated"):
         # The type in the user's model counts, since lowering upcasts some 16-bit layers.
         if node not in context.flow.layers and layer.weight.dtype == torch.float32:
             yield from context.advice(node, "fp32_remainder", "It computes in FP32.", change)
     # A 16-bit model that upcasts a norm or a softmax does so on purpose.
-    if is_all_fp32:
+    if context.is_all_fp32:
         for node in context.flow.depths:
             if operator_of(node).endswith(("layer_norm", "group_norm", "rms_norm", "softmax")):
                 problem = "A norm or softmax reads and writes FP32 between the quantized layers."

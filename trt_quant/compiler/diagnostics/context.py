@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from trt_quant.common.tensors import HALF_TYPES
 from trt_quant.compiler.diagnostics.launches import Launches
 from trt_quant.compiler.diagnostics.modes import Decisions, separate_dequantizes
 from trt_quant.compiler.export.shapes import SymbolRanges
@@ -55,7 +55,7 @@ class DiagnosticContext:
             if layer.mode in ("native", "emulated") and layer.input and layer.input.format
         }
         types = {getattr(fake_of(node), "dtype", None) for node in self.flow.depths}
-        self.is_all_fp32 = types.isdisjoint((torch.float16, torch.bfloat16))
+        self.is_all_fp32 = types.isdisjoint(HALF_TYPES)
         self.work = sum(map(self.multiply_adds, self.layers)) or 1
 
     def is_quantizer(self, node: fx.Node) -> bool:

@@ -108,7 +108,8 @@ def check(
             f"The engine should be no faster than FP16: an estimated {cost.estimated_ms:.3g} ms against "
             f"{fp16_ms:.3g} ms, on the {cost.gpu}."
         )
-        sentences += [] if lost else [explain_loss(context, advice, cost.estimated_ms - fp16_ms)]
+        if not lost:
+            sentences.append(explain_loss(context, advice, cost.estimated_ms - fp16_ms))
     if sentences:
         warn(" ".join(sentences))
 

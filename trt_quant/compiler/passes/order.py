@@ -51,8 +51,8 @@ def lower(
     """
     graph, run = _prepare(exported, options)
     _fuse_attention(run, options, in_fp32=options.autocast is not None)
-    if options.autocast and not options.token_inputs:
-        run(autocast, options.autocast.dtype)
+    if options.remainder_type:
+        run(autocast, options.remainder_type)
     elif options.autocast and is_in_fp32(graph):
         warn(
             "a language model's decoding step keeps its own types, since its KV cache is an input. "
@@ -77,7 +77,7 @@ def lower_in_fp16(exported: Exported, options: Options, toolchain: Toolchain) ->
     run(dequantize_all)
     _fuse_attention(run, options, in_fp32=True)
     # An engine that keeps its FP32 inputs is compared with one that does too.
-    run(autocast, torch.float16, options.autocast is not None and not options.token_inputs)
+    run(autocast, torch.float16, options.remainder_type is not None)
     run(arrange_layers, toolchain, exported.ranges, False, True, Decoding.of(graph, exported, options))
     _finish(run, toolchain)
     return graph

@@ -9,10 +9,10 @@ import torch
 from torch import fx
 from torch.fx.node import map_arg
 
+from trt_quant.common.tensors import HALF_TYPES
 from trt_quant.compiler.passes.autocast.choosing import BATCH_NORM, choose_calls, is_layer
 from trt_quant.compiler.passes.layers.eager_attention import level_swamped_rows
 from trt_quant.compiler.passes.normalizing.decompositions import narrow_mask
-from trt_quant.compiler.precision import HALF_TYPES
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.graph import Graph, fake_of, named_arguments, set_argument
 from trt_quant.ir.operators import aten, kind_of
