@@ -17,22 +17,23 @@ def main(arguments=None):
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as causal/llama or 'timm/*'")
     parser.add_argument("--results", type=Path, default=Path("sweep.jsonl"), help="read, and appended to")
     parser.add_argument("--retry", action="store_true", help="run again what did not pass")
-    parser.add_argument("--only", choices=CHECKS, help="one of the two checks; 'checkpoint' builds no engine")
+    parser.add_argument("--only", choices=CHECKS, help="one of the checks; 'checkpoint' builds no engine")
     parser.add_argument("--target", default="sm89")
     parser.add_argument("--seconds", type=int, default=300, help="the CPU time that one case may take")
     options = parser.parse_args(arguments)
 
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = {(one.case, one.check): one for one in (Result(**json.loads(line)) for line in lines)}
-    cases = [case for case in case_names() if any(fnmatch.fnmatch(case, one) for one in options.patterns)]
+    chosen = [case for case in case_names() if any(fnmatch.fnmatch(case, one) for one in options.patterns)]
     for check in [options.only] if options.only else CHECKS:
+        cases = [case for case in chosen if check != "generation" or case.startswith("causal/")]
         for case in cases:
             if (case, check) not in results or (options.retry and results[case, check].outcome not in PASSED):
                 result = results[case, check] = run_isolated(case, check, options.target, options.seconds)
                 with options.results.open("a") as file:
                     print(json.dumps(dataclasses.asdict(result)), file=file)
                 print(f"{case}: {result.outcome} ({result.seconds} s) {result.detail:.200}", flush=True)
-        print(as_markdown([results[case, check] for case in cases], check), end="\n\n")
+        print(as_markdown([one for one in results.values() if one.case in cases], check), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -71,11 +71,36 @@ _OWN = {
     "zamba2": _SHARED_ATTENTION,
     "mobilebert": {"intra_bottleneck_size": 32},
 }
+# What generating needs besides. Some hybrids would keep only one kind of layer.
+_TWO_LAYERS = {"num_hidden_layers": 2}
+_FOR_GENERATING = {
+    "bamba": _TWO_LAYERS,
+    "jamba": _TWO_LAYERS,
+    "recurrent_gemma": _TWO_LAYERS,
+    "granitemoehybrid": _TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": _TWO_LAYERS | {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": _HEAD // 2},
+    "xlstm": {"qk_dim_factor": 1.0},
+}
+_WINDOWS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size")
 
 
 def small_config(model_type, **changes):
     default = transformers.AutoConfig.for_model(model_type)
     return type(default)(**_shrunk(default) | _OWN.get(model_type, {}) | changes)
+
+
+def generating_config(model_type):
+    """Return the small config as a decoder's, with windows that a short prompt exceeds."""
+    config = small_config(model_type, **_FOR_GENERATING.get(model_type, {}))
+    text = config.get_text_config()
+    if hasattr(text, "is_decoder"):
+        text.is_decoder = True
+    for name in _WINDOWS:
+        # Moshi's code applies no window, and compiling warns of one that a text could exceed.
+        if getattr(text, name, None) and model_type != "moshi":
+            setattr(text, name, 8)
+    return config
 
 
 def _shrunk(config):

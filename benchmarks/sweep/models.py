@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from benchmarks.sweep.configs import VOCABULARY, small_config
+from benchmarks.sweep.configs import VOCABULARY, generating_config, small_config
 
 BATCH, LENGTH = 2, 16
 _MOST_PARAMETERS = 60_000_000
@@ -41,13 +41,28 @@ def build(case):
     return model.eval().requires_grad_(False), inputs
 
 
-def _transformers_model(group, name):
-    auto = transformers.AutoModelForCausalLM if group == "causal" else transformers.AutoModelForMaskedLM
-    config = small_config(name)
+def build_for_generating(case):
+    """Return a causal case's float model, which never ends a text and whose logits depend on its cache."""
+    torch.manual_seed(0)
+    model = _from_config(transformers.AutoModelForCausalLM, generating_config(case.split("/")[1]))
+    # With the usual small weights, attention is nearly uniform, and the layers add little to the embedding.
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith("A_log"):
+            nn.init.normal_(weight, std=0.5 if "conv" in name and weight.ndim == 3 else 0.125)
+    model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, use_cache=True)
+    return model.eval().requires_grad_(False)
+
+
+def _from_config(auto, config):
     with torch.device("meta"):
         if (count := auto.from_config(config).num_parameters()) > _MOST_PARAMETERS:
             raise TooLarge(f"the smallest config found has {count:,} parameters")
-    model = auto.from_config(config).float()
+    return auto.from_config(config).float()
+
+
+def _transformers_model(group, name):
+    auto = transformers.AutoModelForCausalLM if group == "causal" else transformers.AutoModelForMaskedLM
+    model = _from_config(auto, small_config(name))
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False

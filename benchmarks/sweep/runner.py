@@ -9,9 +9,10 @@ import time
 import psutil
 
 from benchmarks.sweep.checkpoint import run_checkpoint
+from benchmarks.sweep.generation import run_generation
 from benchmarks.sweep.trial import Outcome, Result, run_case
 
-CHECKS = {"engine": run_case, "checkpoint": run_checkpoint}
+CHECKS = {"engine": run_case, "checkpoint": run_checkpoint, "generation": run_generation}
 _MOST_BYTES = 6 * 2**30
 
 

@@ -23,6 +23,8 @@ class Outcome(enum.StrEnum):
     BOTH_READ = "transformers reads it too"
     ONLY_WE_READ = "only trt_quant reads it"
     QUANTIZES = "quantizes"
+    FIXED_CACHE = "generates, with a fixed cache"
+    GROWING_CACHE = "generates, with a growing cache"
     PARTLY_IN_PYTORCH = "partly in PyTorch"
     REFUSED = "refused"
     FAILS_VERIFY = "fails verify"
@@ -30,14 +32,16 @@ class Outcome(enum.StrEnum):
     CHANGES_THE_MODEL = "far from the float model"
     WE_MISREAD = "trt_quant misreads it"
     THEY_MISREAD = "transformers misreads it"
+    WRONG = "wrong"
     CRASHED = "crashed"
     OUT_OF_TIME = "out of time"
     NOT_EXPORTABLE = "torch.export fails"
+    THEY_CANT_GENERATE = "transformers can't generate"
     NO_MODEL = "no small model"
 
 
-PASSED = (Outcome.ONE_ENGINE, Outcome.BOTH_READ, Outcome.ONLY_WE_READ, Outcome.QUANTIZES)
-NOT_COUNTED = (Outcome.NOT_EXPORTABLE, Outcome.NO_MODEL)
+PASSED = tuple(Outcome)[: list(Outcome).index(Outcome.PARTLY_IN_PYTORCH)]
+NOT_COUNTED = (Outcome.NOT_EXPORTABLE, Outcome.THEY_CANT_GENERATE, Outcome.NO_MODEL)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,8 @@ import pytest
 
 from benchmarks.sweep.__main__ import main
 from benchmarks.sweep.checkpoint import run_checkpoint
-from benchmarks.sweep.table import share_that_passes
+from benchmarks.sweep.generation import run_generation
+from benchmarks.sweep.table import as_markdown, share_that_passes
 from benchmarks.sweep.trial import PASSED, Outcome, Result, run_case
 
 
@@ -19,6 +20,28 @@ def test_only_what_export_takes_is_counted():
         Outcome.NO_MODEL,
     ]
     assert share_that_passes([Result("causal/any", outcome) for outcome in outcomes]) == (1, 3)
+
+
+def test_the_generation_table_groups_refusals_and_guesses_no_engine():
+    generation = [
+        run_generation("causal/xlnet", "sm89"),
+        run_generation("causal/blt", "sm89"),
+        Result("causal/llama", Outcome.FIXED_CACHE, check="generation"),
+        Result("causal/marian", Outcome.GROWING_CACHE, check="generation"),
+    ]
+    engines = [Result(f"causal/{name}", Outcome.ONE_ENGINE) for name in ("llama", "xlnet")]
+    table = as_markdown(generation + engines, "generation")
+    assert "Of the 3 models that transformers generates with, 2 (66.7%)" in table
+    assert "Of the 2 among them that compile as plain engines, 1 (50.0%)" in table
+    assert "For 1 of them, the results lack the `engine` check" in table
+    assert "| no small model | 1 | blt |" in table
+    assert table.endswith(f"{generation[0].detail.rpartition('cache: ')[2]} | xlnet |")
+
+
+@pytest.mark.slow
+def test_a_case_generates():
+    result = run_generation("causal/mistral", "sm89")
+    assert result.outcome == Outcome.FIXED_CACHE, result
 
 
 @pytest.mark.slow
