@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from transformers import DynamicCache
 
 from trt_quant.generation.inspection import inspect_model
-from trt_quant.generation.kv_cache import specs_of
+from trt_quant.generation.kv_cache import IMAGE_INPUTS, specs_of
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.generation.steps import Step
 from trt_quant.report.verification import LayerCheck
@@ -44,6 +44,7 @@ class _WithOwnCache(Step):
         is_fixed = "cache_lengths" in arguments
         given = [arguments.pop(f"{'cache' if is_fixed else 'past'}_{side}") for side in _SIDES]
         ids = arguments["input_ids"]
+        arguments.pop("sees_ahead", None)
         if is_fixed:
             lengths = arguments.pop("cache_lengths").long()[:, None]
             positions = lengths + torch.arange(-int(lengths.max()), 0, device=ids.device)
@@ -178,8 +179,10 @@ class _Steps:
         positions = lengths + torch.arange(count)
         arguments = {"position_ids": positions, "logit_indices": torch.arange(count)}
         for name, one in self._given.items():
-            if name in ("input_ids", "image_embeddings", "is_image"):
-                arguments[name] = one[0, positions % one.shape[1]]
+            if name == "sees_ahead":  # The model's own masks are causal, when it is given no images.
+                arguments[name] = one.new_zeros(*positions.shape, one.shape[2])
+            elif name in ("input_ids", *IMAGE_INPUTS):
+                arguments[name] = pytree.tree_map(lambda each: each[0, positions % each.shape[1]], one)
             elif name.startswith("cross_"):
                 arguments[name] = one
         return arguments | ({} if self._is_fixed else {"attention_mask": torch.ones_like(positions)})

@@ -60,11 +60,15 @@ def make_mask(
     lengths: Tensor,
     max_length: int,
     key_lengths: bool,
+    sees_ahead: Tensor | None,
     original: Callable[..., Any],
     is_boolean: bool,
     **asked: Any,
 ) -> Any:
-    """Make a mask over a layer's slots, in which each row's queries start at its own length."""
+    """Make a mask over a layer's slots, in which each row's queries start at its own length.
+
+    `sees_ahead` has the number of later tokens that each one sees, in full layers and in those with a window.
+    """
     rule, window, device = asked["mask_function"], asked.get("local_size"), lengths.device
     if rule is masking_utils.bidirectional_mask_function:
         return original(**asked)
@@ -73,14 +77,18 @@ def make_mask(
     keys = torch.arange(slots, device=device)[None, None, None, :]
     # A window that holds the whole cache hides nothing.
     if rule is masking_utils.causal_mask_function or (window or 0) >= max_length:
-        mask = CAUSAL_WITHIN(keys <= queries, ends if key_lengths else None)
+        seen, is_causal = keys <= queries, True
     else:
         if slots < max_length:
             # The position that each slot was last written for. A slot that never was gets a future one.
             laps = (ends[:, None, None, None] - 1 - keys).clamp(min=0) // slots
             keys = keys + laps * slots
         rows = torch.arange(lengths.shape[0], device=device)[:, None, None, None]
-        mask = CAUSAL_WITHIN(rule(rows, rows.new_zeros(1, 1, 1, 1), queries, keys), None)
+        seen, is_causal = rule(rows, rows.new_zeros(1, 1, 1, 1), queries, keys), False
+    if sees_ahead is not None:
+        last = queries + sees_ahead[:, None, :, int(bool(window)), None]
+        seen, is_causal = seen | ((keys > queries) & (keys <= last)), False
+    mask = CAUSAL_WITHIN(seen, ends if key_lengths and is_causal else None)
     if is_boolean:
         return mask
     dtype = asked["dtype"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from trt_quant.generation.images.chunks import chunk_edges
 from trt_quant.runtime.program import Program
+
+IMAGE_INPUTS = ("image_embeddings", "is_image", "position_offsets", "sees_ahead", "decoder_inputs")
+"""The step's arguments that images add. Each is ``[batch, tokens, ...]``, and all zeros for plain text."""
 
 
 class Past(NamedTuple):
@@ -115,7 +120,7 @@ class FixedCache:
         ids: Tensor,
         mask: Tensor,
         positions: Tensor | None = None,
-        images: Mapping[str, Tensor] | None = None,
+        images: Mapping[str, Any] | None = None,
         every_logit: bool = False,
     ) -> Tensor:
         """Fill an empty cache with the unmasked tokens, in chunks, and return each row's last logits.
@@ -129,12 +134,14 @@ class FixedCache:
         rows = torch.arange(len(ids))[:, None]
         # Shorter rows also write their padding. It lands in the chunk after their ends, which no token sees.
         tokens = {"input_ids": ids, "position_ids": positions, **(images or {})}
-        tokens = {name: one.cpu()[rows, order[:, :width]].to(self._device) for name, one in tokens.items()}
+        tokens = pytree.tree_map(lambda one: one.cpu()[rows, order[:, :width]].to(self._device), tokens)
+        if (edges := chunk_edges(width, self.chunk, tokens.get("sees_ahead"))) is None:
+            return self._prefill_apart((ids, mask, positions, images), every_logit)
         wanted = torch.arange(width) if every_logit else (lengths - 1).clamp(min=0).unique()
         logits = []
-        for start in range(0, width, self.chunk):
-            here = wanted[(wanted >= start) & (wanted < start + self.chunk)] - start
-            chunk = {name: one[:, start : start + self.chunk] for name, one in tokens.items()}
+        for start, stop in itertools.pairwise(edges):
+            here = wanted[(wanted >= start) & (wanted < stop)] - start
+            chunk = _part(tokens, slice(None), slice(start, stop))
             self._buffers["cache_lengths"].copy_(lengths.clamp(max=start))
             logits.append(
                 self._launcher(self._widened(chunk), here if len(here) else here.new_zeros(1))()[
@@ -143,11 +150,22 @@ class FixedCache:
             )
         self._buffers["cache_lengths"].copy_(lengths)
         self._buffers["position_ids"].copy_(lengths[:, None])
+        if "position_offsets" in tokens:
+            # On each axis, decoding counts on from the prompt's last token.
+            last = (lengths - 1).clamp(min=0)[:, None]
+            self._buffers["position_offsets"].copy_(tokens["position_offsets"][rows, last])
         found = torch.cat(logits, 1)
         if not every_logit:
             return found[rows, torch.searchsorted(wanted, (lengths - 1).clamp(min=0))[:, None]]
         places = (is_kept.cumsum(1) - 1).clamp(min=0)
         return found[rows, places].masked_fill(~is_kept.to(found.device)[..., None], 0)
+
+    def _prefill_apart(self, arguments: tuple[Any, ...], every_logit: bool) -> Tensor:
+        """Prefill one row at a time. `arguments` are those of `prefill`, for all rows."""
+        each = ((row, _part(arguments, slice(row, row + 1))) for row in range(len(arguments[0])))
+        return torch.cat(
+            [self.rows(row, row + 1).prefill(*own, every_logit=every_logit) for row, own in each]
+        )
 
     def decode(self, ids: Tensor) -> Tensor:
         """Add one token to each row, and return the logits of the next."""
@@ -182,9 +200,9 @@ class FixedCache:
         """Return the step's arguments for a chunk. A model that takes images may have been given none."""
         count = chunk["input_ids"].shape[1]
         blank = {
-            name: self._buffers[name].repeat_interleave(count, 1)
-            for name in ("image_embeddings", "is_image")
-            if name in self._buffers
+            name: pytree.tree_map(lambda one: one.repeat_interleave(count, 1), self._buffers[name])
+            for name in IMAGE_INPUTS
+            if name in self._buffers and name not in chunk
         }
         return self._buffers | blank | dict(chunk)
 
@@ -204,6 +222,10 @@ class FixedCache:
             return logits
 
         return run_and_copy
+
+
+def _part(tensors: Any, *index: slice) -> Any:
+    return pytree.tree_map_only(Tensor, lambda one: one[index], tensors)
 
 
 class GrowingCache:

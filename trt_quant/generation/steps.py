@@ -5,17 +5,20 @@ The model's own code runs unchanged: it gets our cache and masks through transfo
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from trt_quant.detection.borrowing import unwrap
 from trt_quant.generation.fixed_layers import FixedLayer, make_mask
+from trt_quant.generation.images.splicing import splicing
 from trt_quant.upstream.transformers_patches import masks_from
 
 
@@ -65,17 +68,15 @@ class Step(nn.Module):
         cross_keys: list[Tensor] | None = None,
         cross_values: list[Tensor] | None = None,
         cross_mask: Tensor | None = None,
-        image_embeddings: Tensor | None = None,
-        is_image: Tensor | None = None,
+        **images: Any,
     ) -> Tensor:
-        """Call the model with this cache, and with this mask over the cached and the new tokens."""
+        """Call the model with this cache, and with this mask over the cached and the new tokens.
+
+        `images` are for `splicing`.
+        """
         if cross_keys and cross_values:
             arguments = self._for_a_decoder(cache, cross_keys, cross_values, cross_mask)
             arguments |= {"decoder_input_ids": input_ids, "decoder_attention_mask": mask}
-        elif image_embeddings is not None and is_image is not None:
-            tokens = self.get_base_model().get_input_embeddings()(input_ids)
-            embedded = torch.where(is_image[..., None], image_embeddings, tokens)
-            arguments = {"inputs_embeds": embedded, "attention_mask": mask, "past_key_values": cache}
         else:
             arguments = {"input_ids": input_ids, "attention_mask": mask, "past_key_values": cache}
         optional = {
@@ -83,7 +84,8 @@ class Step(nn.Module):
             "logits_to_keep": logit_indices,
         }
         arguments |= {name: value for name, value in optional.items() if self.accepts(name)}
-        logits = self._call_model(**arguments, use_cache=True, return_dict=True).logits
+        with splicing(self.get_base_model(), position_ids, **images) if images else contextlib.nullcontext():
+            logits = self._call_model(**arguments, use_cache=True, return_dict=True).logits
         return logits if "logits_to_keep" in arguments else logits[:, logit_indices]
 
     def _for_a_decoder(
@@ -150,9 +152,15 @@ class FixedStep(Step):
         cross_mask: Tensor | None = None,
         image_embeddings: Tensor | None = None,
         is_image: Tensor | None = None,
+        position_offsets: Tensor | None = None,
+        sees_ahead: Tensor | None = None,
+        decoder_inputs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         crossing = [*(cross_keys or ()), *(cross_values or ())]
-        for_each_token = [one for one in (position_ids, image_embeddings, is_image) if one is not None]
+        images: dict[str, Any] = {"image_embeddings": image_embeddings, "is_image": is_image}
+        images |= {"position_offsets": position_offsets, "decoder_inputs": decoder_inputs}
+        images = {name: one for name, one in images.items() if one is not None}
+        for_each_token = [position_ids, sees_ahead, *pytree.tree_leaves(images)]
         _tie(0, input_ids, cache_lengths, *cache_keys, *cache_values, *crossing, *for_each_token, cross_mask)
         _tie(1, input_ids, *for_each_token)
         if crossing:
@@ -161,9 +169,12 @@ class FixedStep(Step):
         cache = Cache(layers=[FixedLayer(*pair, cache_lengths, self._max_length) for pair in pairs])
         # Some models take the number of slots from this mask. What it hides is up to `make_mask`.
         every_slot = input_ids.new_ones(input_ids.shape[0], self._max_length)
-        context = cross_keys, cross_values, cross_mask, image_embeddings, is_image
-        with masks_from(functools.partial(make_mask, cache_lengths, self._max_length, self._key_lengths)):
-            logits = self.logits(cache, every_slot, input_ids, position_ids, logit_indices, *context)
+        context = cross_keys, cross_values, cross_mask
+        masks = functools.partial(make_mask, cache_lengths, self._max_length, self._key_lengths, sees_ahead)
+        with masks_from(masks):
+            logits = self.logits(
+                cache, every_slot, input_ids, position_ids, logit_indices, *context, **images
+            )
         return _outputs(logits, cache)
 
 

@@ -52,7 +52,7 @@ def _first_chunk(
     specs = specs_of(runner.artifact.main)
     count = min(ids.shape[1], specs["input_ids"].max_shape[1])
     tokens = {"input_ids": ids, "position_ids": positions, **context.images}
-    given = {name: one[:, :count] for name, one in tokens.items()} | {"logit_indices": torch.arange(count)}
+    given = pytree.tree_map(lambda one: one[:, :count], tokens) | {"logit_indices": torch.arange(count)}
     given |= context.cross
     rest = {name: spec for name, spec in specs.items() if name not in given}
     return given | pytree.tree_map(
