@@ -154,12 +154,13 @@ class CompiledModule(nn.Module):
         """Continue prompts, with a model from `compile_language_model`.
 
         Args:
-            prompts: A text or a list of texts, for which the continuations come back. Or token ids, for
-                which a tensor of the prompts and their continuations comes back, as in transformers.
+            prompts: A text, a conversation as a list of messages, or a list of those, for which the
+                continuations come back. Or token ids, for which a tensor of the prompts and their
+                continuations comes back, as in transformers.
             max_new_tokens: The default is 64, within the compiled length.
             simulate: Evaluate the network on the CPU, instead of running the plan.
             chat: Put each text into the tokenizer's chat template, as a user's message.
-            options: Those of transformers' ``generate`` for sampling, beams and stopping.
+            options: Those of transformers' ``generate`` for sampling, beams and stopping, and `images`.
         """
         from trt_quant.generation.generate import generate
 

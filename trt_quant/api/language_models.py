@@ -47,15 +47,15 @@ def compile_language_model(
         model: The model, which is left unchanged, or a checkpoint's folder or Hub name.
         quantize: A recipe of `quantize`, for a float model.
         max_batch: The maximum batch size. Each beam counts as one.
-        max_length: The maximum sequence length, prompt included. The default is 512, within
-            the model's limit.
+        max_length: The maximum sequence length, prompt included. The default is 512, and room for an
+            image if it takes those, within the model's limit.
         tokenizer: The default is the checkpoint's.
         calibration: Texts or other data, as for `quantize`.
         text_field: As for `quantize`.
         min_sqnr_db: The budget of "auto", as for `quantize`.
         target: As for `compile`.
         growing_cache: Use a KV cache that grows with each step, instead of a static one.
-        processor: The feature extractor or image processor. The default is the checkpoint's.
+        processor: The processor of its speech or images. The default is the checkpoint's.
         key_lengths: Give attention each row's length in place of a mask, so that it reads only the live
             slots. Some GPUs then give wrong tokens: use it only where `trt-quant doctor --full` clears it.
         settings: `require_native`, `gemv`, `max_engine_size` and Torch-TensorRT's settings, as for `compile`.
@@ -97,7 +97,7 @@ def compile_causal_model(
             )
     recipe = recipe and dataclasses.replace(recipe, decoding=True)
     with reporting_faults("quantize"):
-        model = quantize_by(model, recipe, how.get("target"), compiler.tokenizer)
+        model = quantize_by(model, recipe, how.get("target"), compiler.preparer)
     with isolated(fork_rng=False), collecting_rarely():
         artifact = compiler.compile(model, how)
     return CompiledModule(with_state_of(model, artifact))

@@ -24,7 +24,7 @@ from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.generation.verifying import program_arguments, repair_step
 from trt_quant.quantization.state import quantize_as
 from trt_quant.report.verification import LayerCheck, Verification
-from trt_quant.runtime.artifact import MAIN, Artifact
+from trt_quant.runtime.artifact import ENCODER, IMAGES, MAIN, Artifact
 from trt_quant.runtime.program import Program
 from trt_quant.verification.comparing import compare
 from trt_quant.verification.plans import check_plans
@@ -60,18 +60,25 @@ def verify(
         float_model = without_offloading(float_model, is_run=False)
         if artifact.language_model is None:
             return _verify_program(model, artifact, args, kwargs, float_model, on_gpu)
+        from trt_quant.generation.images.verifying import check_images, repair_stage
+
         results, runner = [], LanguageModelRunner(artifact)
         for name, arguments in program_arguments(artifact, args, kwargs).items():
             part = artifact.replace(programs={MAIN: artifact.programs[name]})
             wrapped = [
                 None if one is None else _as_program(one, runner, name) for one in (model, float_model)
             ]
-            repair = functools.partial(repair_step, runner.max_length) if name == MAIN else dict
+            repair = functools.partial(repair_step, runner.max_length) if name == MAIN else repair_stage
             result = _verify_program(wrapped[0], part, (), arguments, wrapped[1], on_gpu, repair)
             if name == MAIN and all(check.passed for check in (*result.layers, *result.others)):
                 result = _with_decoding(result, model, wrapped[0], runner, arguments, on_gpu)
             results.append(result)
-        return functools.reduce(_joined, results)
+        joined = functools.reduce(_joined, results)
+        if IMAGES in artifact.attachments and joined.passed:
+            joined = dataclasses.replace(
+                joined, others=[*joined.others, *check_images(model, runner, args, kwargs)]
+            )
+        return joined
 
 
 def _verify_program(
@@ -135,6 +142,7 @@ def _fits(program: Program, device: torch.device) -> bool:
 
 def _as_program(model: Any, runner: LanguageModelRunner, name: str) -> nn.Module:
     """Wrap a language model as it was wrapped for compiling this program."""
+    from trt_quant.generation.images.verifying import stage_module
     from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower
 
     kind, fits = (
@@ -146,6 +154,8 @@ def _as_program(model: Any, runner: LanguageModelRunner, name: str) -> nn.Module
         raise TrtQuantError(
             f"a {type(model).__name__} is no {kind}", remedy="Pass the model that was compiled."
         )
+    if name not in (MAIN, ENCODER):
+        return stage_module(model, runner, name)
     if name != MAIN:
         return Encoder(model) if runner.encoder_specs else VisionTower(model)
     return FixedStep(model, runner.max_length) if runner.description.has_fixed_cache else Step(model)

@@ -33,7 +33,7 @@ def generate(
     ] = None,
     images: Annotated[
         list[str] | None,
-        Option("--image", metavar="FILE", help="An image for each placeholder in the prompts, in order."),
+        Option("--image", metavar="FILE", help="An image for the prompt; repeat it for several."),
     ] = None,
     language: Annotated[
         str | None, Option(metavar="CODE", help="The audio's language. The default is to detect it.")

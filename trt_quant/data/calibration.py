@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.faults import users_items
 from trt_quant.common.quiet import warn
-from trt_quant.data import media
+from trt_quant.data import image_prompts, media
 from trt_quant.data.example_inputs import (
     HOW_TO_WRITE,
     inputs_for,
@@ -45,13 +45,19 @@ _SENTENCES = (
 
 
 def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> Iterable[Any]:
-    """Return the batches for a path, texts, images, one batch or several, prepared as they are needed."""
+    """Return the batches for a path, texts, images, one batch or several, prepared as they are needed.
+
+    For a model that takes texts with images, `tokenizer` may be its whole processor.
+    """
     data = open_data(data) if isinstance(data, os.PathLike) else data
     kind = media.KINDS.get(getattr(model, "main_input_name", ""))
     if isinstance(data, Tensor | Mapping):
         return [data]
     if isinstance(data, TensorFile):
         return _within_limits(_split(model, data, limits), limits)
+    sees = image_prompts.takes_images(model)
+    if isinstance(data, Folder) and sees and data.has_kind("images"):
+        return image_prompts.image_batches(model, data.of_kind("images"), tokenizer)
     if isinstance(data, Folder) and kind != "text":
         if kind is None:
             raise _wrong_kind(model, "takes neither text, images nor audio alone")
@@ -67,6 +73,8 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         data = (text for file in data.of_kind("text") for text in read_texts(file, field))
     items = users_items(data)
     first = list(itertools.islice(items, 1))
+    if first and sees and image_prompts.shows_images(first[0]):
+        return image_prompts.image_batches(model, itertools.chain(first, items), tokenizer)
     if first and media.image_in(first[0]) is not None:
         if kind != "images":
             cause = f"takes {kind}, not images" if kind else "has no processor of transformers for PIL images"
@@ -77,6 +85,7 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         return itertools.chain(first, items)
     if kind != "text":
         raise _wrong_kind(model, f"takes {kind}, not text" if kind else "is no text model of transformers")
+    tokenizer = tokenizer.tokenizer if image_prompts.is_whole(tokenizer) else tokenizer
     if (tokenizer := find_tokenizer(model) if tokenizer is None else tokenizer) is None:
         raise _wrong_kind(model, "has no tokenizer, so it can't take text")
     if isinstance(first[0], tuple | list) and len(first[0]) == 2 and model.config.num_labels == 1:

@@ -114,6 +114,9 @@ class Folder(Opened):
     files: tuple[Path, ...]
     text_field: str | None = None
 
+    def has_kind(self, kind: str) -> bool:
+        return any(file.suffix.lower() in SUFFIXES[kind] for file in self.files)
+
     def of_kind(self, kind: str) -> list[Path]:
         files = [file for file in self.files if file.suffix.lower() in SUFFIXES[kind]]
         if not files:

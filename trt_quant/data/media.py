@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from torch import Tensor
@@ -25,13 +25,14 @@ KINDS = {"input_ids": "text", "pixel_values": "images", "input_features": "audio
 _REMOVE = "Remove it, or save it again."
 
 
-def read_image(file: Path, mode: str) -> Any:
+def read_image(file: Path | IO[bytes], mode: str) -> Any:
     """Return an upright PIL image in the mode, such as "RGB"."""
     require_packages("PIL", task="reading images", extra="media")
     from PIL import Image
 
-    with _reading_image(str(file)), Image.open(file) as opened:
-        return _in_mode(opened, mode, str(file))
+    where = "an image's data" if hasattr(file, "read") else str(file)
+    with _reading_image(where), Image.open(file) as opened:
+        return _in_mode(opened, mode, where)
 
 
 def image_in(item: Any) -> Any:
@@ -109,7 +110,7 @@ def image_batches(model: Any, items: Iterable[Any], rows: int) -> Iterator[dict[
     processor, mode = load_processor(model, "AutoImageProcessor"), image_mode(model)
     named = ((str(one) if isinstance(one, Path) else f"image {i}", one) for i, one in enumerate(items))
     # Each is read at once, since a generator may close it before it yields the next.
-    images = ((where, _image_of(item, mode, where)) for where, item in named)
+    images = ((where, image_of(item, mode, where)) for where, item in named)
     while group := list(itertools.islice(images, rows)):
         yield from _processed(processor, group)
 
@@ -125,7 +126,7 @@ def _processed(processor: Any, images: Sequence[tuple[str, Any]]) -> list[dict[s
     return [batch for one in images for batch in _processed(processor, [one])]
 
 
-def _image_of(item: Any, mode: str, where: str) -> Any:
+def image_of(item: Any, mode: str, where: str) -> Any:
     if isinstance(item, Path):
         return read_image(item, mode)
     if (image := image_in(item)) is None:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,21 +18,23 @@ from transformers import PreTrainedTokenizerBase
 
 from trt_quant.checkpoints.preprocessors import find_tokenizer, load_processor
 from trt_quant.checkpoints.sources import is_causal_model, is_encoder_decoder
-from trt_quant.common.quiet import warn
+from trt_quant.common.quiet import quiet, warn
 from trt_quant.common.text import first_line
 from trt_quant.compiler.diagnostics.omissions import warn_of
 from trt_quant.compiler.diagnostics.reporting import join_reports
 from trt_quant.compiler.export.examples import make_examples
 from trt_quant.compiler.options import Options
 from trt_quant.compiler.pipeline import run_pipeline
-from trt_quant.data.example_inputs import check_length, default_length
+from trt_quant.data.example_inputs import check_length, default_length, longest_sequence
+from trt_quant.data.image_prompts import is_whole, takes_images
 from trt_quant.detection import sources_of
 from trt_quant.errors import EngineBuildError, ExportError, TrtQuantError
+from trt_quant.generation.images.compiling import Tower, TowerCompiler, is_beyond_us
 from trt_quant.generation.inspection import CacheLayout, inspect_model, mel_shape, vocabulary_of
 from trt_quant.generation.kv_cache import Past
 from trt_quant.generation.obstacles import check_fixed_step
 from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
-from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower, takes_images
+from trt_quant.generation.steps import Encoder, FixedStep, Step
 from trt_quant.runtime.artifact import ENCODER, Artifact, LanguageModel
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.shapes import Range
@@ -83,7 +86,9 @@ class LanguageModelCompiler:
             raise TrtQuantError(f"`key_lengths` is {key_lengths!r:.40}", remedy="Pass True or False.")
         if growing and key_lengths:
             raise TrtQuantError("key_lengths applies only to a fixed cache", remedy="Leave one of them out.")
-        self._batch, self._length = batch._replace(min=1), _checked_length(model, length)
+        self._tower = TowerCompiler(model, processor) if takes_images(model) else None
+        for_images = self._tower.usual_length if self._tower and not growing else 0
+        self._batch, self._length = batch._replace(min=1), _checked_length(model, length, for_images)
         self._growing, self._key_lengths, self._dtype = growing, key_lengths, model.dtype
         self._layout = inspect_model(model, self._length.max)
         if (window := self._layout.unused_window) and window < self._length.max:
@@ -92,12 +97,17 @@ class LanguageModelCompiler:
                 "nor does the engine. transformers' generate drops older tokens, so it differs beyond that "
                 "length. Remove the window from the config."
             )
+        tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None and self._tower else tokenizer
         self.tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
-        self._attachments = pack_tokenizer(self.tokenizer) | pack_processor(_processor_of(model, processor))
+        whole = self._tower.processor if self._tower and is_whole(self._tower.processor) else None
+        # What turns calibration data into batches.
+        self.preparer = self.tokenizer if whole is None else whole
+        for_audio = None if self._tower else _processor_of(model, processor)
+        self._attachments = pack_tokenizer(self.tokenizer) | pack_processor(for_audio)
 
     def compile(self, model: Any, arguments: dict[str, Any]) -> Artifact:
         """Compile the model or its quantized copy. `arguments` are those of `trt_quant.compile`."""
-        if arguments.get("lora_rank") and (self._layout.cross or takes_images(model)) and not self._growing:
+        if arguments.get("lora_rank") and self._layout.cross:
             raise TrtQuantError(
                 "lora_rank applies only to a model with one program",
                 remedy="Merge the adapter into the weights.",
@@ -106,9 +116,34 @@ class LanguageModelCompiler:
         arguments = {name: list(one) if isinstance(one, Iterator) else one for name, one in arguments.items()}
         # The cache has the model's type, which quantizing may have changed.
         layout = self._layout if model.dtype == self._dtype else inspect_model(model, self._length.max)
-        artifact = self._with_either_cache(model, layout, arguments)
+        build = self._with_images if self._tower else self._with_either_cache
+        artifact = build(model, layout, arguments)
         warn_of(artifact.report.left_out)
         return artifact.attach(self._attachments)
+
+    def _with_images(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
+        """Compile it with its vision tower, or else for text alone, with a warning."""
+        assert self._tower is not None
+        try:
+            if self._growing or layout.why_not_fixed:
+                raise ExportError("images need a fixed cache")
+            if arguments.get("lora_rank"):
+                raise ExportError("lora_rank applies only to a model with one program")
+            with quiet():
+                tower = self._tower.compile(
+                    model, self._batch.max, self._length.max, lambda *one: _compile(_Program(*one), arguments)
+                )
+                return self._with_fixed_cache(model, layout, arguments, tower)
+        except TrtQuantError as error:
+            if not is_beyond_us(error):
+                raise
+            reason = first_line(error)
+        artifact = self._with_either_cache(model, layout, arguments)
+        warn(f"{type(model).__name__} is compiled for text, and takes no images: {reason.rstrip('.')}.")
+        assert artifact.language_model is not None
+        return artifact.replace(
+            language_model=dataclasses.replace(artifact.language_model, why_no_images=reason)
+        )
 
     def _with_either_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
         if self._growing:
@@ -143,10 +178,14 @@ class LanguageModelCompiler:
         step = _Program(Step(model), past.arguments(tokens, tokens, tokens, _integers(new)))
         return _compile(step, arguments).replace(language_model=_describe(model, layout))
 
-    def _with_fixed_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
+    def _with_fixed_cache(
+        self, model: Any, layout: CacheLayout, arguments: dict[str, Any], tower: Tower | None = None
+    ) -> Artifact:
         batch, slots = self._batch, self._length.max
-        new = Range(1, 1, min(slots, PREFILL_CHUNK))
-        encoder, from_encoder = self._encoder(model, layout, new)
+        new = Range(1, 1, min(slots, max(PREFILL_CHUNK, tower.block if tower else 1)))
+        encoder, from_encoder = (
+            (None, tower.step_inputs(batch, new)) if tower else self._encoder(model, layout)
+        )
         # The newest chunk must not overwrite what its first token still sees.
         each = [min(slots, window + new.max) if window else slots for window in layout.windows]
         inputs = {
@@ -165,27 +204,25 @@ class LanguageModelCompiler:
         step = FixedStep(model, slots, self._key_lengths)
         artifact = _compile(_Program(step, inputs, ("input_ids", "logit_indices"), check), arguments)
         if encoder is not None:
-            artifact = _with_encoder(artifact, _compile(encoder, arguments))
+            artifact = _with_program(artifact, ENCODER, _compile(encoder, arguments))
+        for name, stage in reversed(tower.programs.items()) if tower else ():
+            artifact = _with_program(artifact, name, stage)
         description = dataclasses.replace(
             _describe(model, layout),
             has_fixed_cache=True,
             has_windows=any(window and window < slots for window in layout.windows),
             key_lengths=self._key_lengths,
             max_length=slots,
-            image_token=model.config.image_token_id if takes_images(model) else None,
+            **(tower.description if tower else {}),
         )
+        if tower is not None:
+            report = dataclasses.replace(artifact.report, left_out=tower.left_out(artifact.report.left_out))
+            artifact = artifact.replace(report=report).attach(tower.attachments)
         return artifact.replace(language_model=description)
 
-    def _encoder(self, model: Any, layout: CacheLayout, new: Range) -> tuple[_Program | None, dict[str, Any]]:
-        """Return the encoder or vision tower, if any, and the step's inputs that take its results."""
+    def _encoder(self, model: Any, layout: CacheLayout) -> tuple[_Program | None, dict[str, Any]]:
+        """Return the encoder, if any, and the step's inputs that take its results."""
         batch, source = self._batch, self._length._replace(min=1)
-        if takes_images(model):
-            vision, width = model.config.vision_config, model.get_input_embeddings().embedding_dim
-            pixels = Input((1, vision.num_channels, vision.image_size, vision.image_size), dtype=model.dtype)
-            return _Program(VisionTower(model), {"pixel_values": pixels}), {
-                "image_embeddings": Input.of_ranges((batch, new, width), model.dtype),
-                "is_image": Input.of_ranges((batch, new), torch.bool),
-            }
         if not layout.cross:
             return None, {}
         if model.main_input_name != "input_ids":
@@ -206,11 +243,11 @@ def _compile(program: _Program, arguments: dict[str, Any]) -> Artifact:
     return run_pipeline(module, sources, examples, options, program.check)
 
 
-def _with_encoder(step: Artifact, encoder: Artifact) -> Artifact:
-    for index, engine in enumerate(encoder.engines):
-        engine.name = f"{ENCODER}_{index}"
-    programs = {**step.programs, ENCODER: encoder.main}
-    return step.replace(programs=programs, report=join_reports(encoder.report, step.report))
+def _with_program(step: Artifact, name: str, before: Artifact) -> Artifact:
+    for index, engine in enumerate(before.engines):
+        engine.name = f"{name}_{index}"
+    programs = {**step.programs, name: before.main}
+    return step.replace(programs=programs, report=join_reports(before.report, step.report))
 
 
 def _describe(model: Any, layout: CacheLayout) -> LanguageModel:
@@ -231,10 +268,13 @@ def _resized(seen: list[Input], batch: Range, slots: Range | list[int] | None = 
     ]
 
 
-def _checked_length(model: Any, length: Range | None) -> Range:
+def _checked_length(model: Any, length: Range | None, for_images: int) -> Range:
     # Whisper's config limits its decoder under another name.
     limit = getattr(model.config, "max_target_positions", None)
-    length = length or default_length(model)
+    if length is None:
+        length = default_length(model)
+        most = length.max + math.ceil(for_images / PREFILL_CHUNK) * PREFILL_CHUNK
+        length = length._replace(max=min(most, longest_sequence(model) or most))
     if limit and length.max > limit:
         raise TrtQuantError(
             f"{type(model).__name__} has positions for {limit} tokens, not for {length.max}",
@@ -247,17 +287,17 @@ def _checked_length(model: Any, length: Range | None) -> Range:
 
 
 def _processor_of(model: Any, given: Any) -> Any:
-    """Return the processor for the model's audio or images; None if it takes neither, or has none."""
+    """Return the processor for the model's audio; None if it takes none, or has none."""
     is_audio = model.main_input_name == "input_features"
     if given is not None:
-        given = getattr(given, "feature_extractor" if is_audio else "image_processor", given)
-        if not hasattr(given, "to_json_string") or not (is_audio or takes_images(model)):
+        given = getattr(given, "feature_extractor", given)
+        if not hasattr(given, "to_json_string") or not is_audio:
             raise TrtQuantError(
                 f"`processor` is a {type(given).__name__}, which this model has no use for",
-                remedy="Pass a speech model's feature extractor, or LLaVA's image processor.",
+                remedy="Leave it out, unless the model takes speech or images.",
             )
         return given
-    if is_audio or takes_images(model):
+    if is_audio:
         with contextlib.suppress(TrtQuantError):
-            return load_processor(model, "AutoFeatureExtractor" if is_audio else "AutoImageProcessor")
+            return load_processor(model, "AutoFeatureExtractor")
     return None

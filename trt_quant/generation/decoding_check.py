@@ -6,6 +6,7 @@ them. Each trial here starts from a cache in which every slot that no token may 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from trt_quant.generation.steps import Step
 from trt_quant.report.verification import LayerCheck
 from trt_quant.runtime.artifact import MAIN
 from trt_quant.signature.probe import Probe
+from trt_quant.upstream.transformers_patches import with_every_mask
 from trt_quant.verification.comparing import run_trial
 from trt_quant.verification.recording import EagerRun, record
 from trt_quant.verification.reference import Roundings
@@ -44,7 +46,8 @@ class _WithOwnCache(Step):
         is_fixed = "cache_lengths" in arguments
         given = [arguments.pop(f"{'cache' if is_fixed else 'past'}_{side}") for side in _SIDES]
         ids = arguments["input_ids"]
-        arguments.pop("sees_ahead", None)
+        # With no mask, the attention of a model such as PaliGemma is not causal.
+        masks = contextlib.nullcontext() if arguments.pop("sees_ahead", None) is None else with_every_mask()
         if is_fixed:
             lengths = arguments.pop("cache_lengths").long()[:, None]
             positions = lengths + torch.arange(-int(lengths.max()), 0, device=ids.device)
@@ -68,7 +71,9 @@ class _WithOwnCache(Step):
             return update(keys, values, index, *rest, **options)
 
         cache.update = update_ours_too
-        return {"logits": self.logits(cache, mask, **arguments), **dict(zip(_SIDES, results, strict=True))}
+        with masks:
+            logits = self.logits(cache, mask, **arguments)
+        return {"logits": logits, **dict(zip(_SIDES, results, strict=True))}
 
 
 def _slots(cache: Tensor, positions: Tensor) -> Tensor:

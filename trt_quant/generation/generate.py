@@ -16,11 +16,12 @@ from trt_quant.common.gpu import require_gpu
 from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
 from trt_quant.common.text import first_line
+from trt_quant.data.conversations import is_conversation
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation import preprocessors, prompting
+from trt_quant.generation import prompting
+from trt_quant.generation.encoding import Encoded, encode_prompts
 from trt_quant.generation.finite import FiniteCheck
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner, using
-from trt_quant.runtime.artifact import ENCODER
 
 DEFAULT_NEW_TOKENS = 64
 
@@ -40,14 +41,21 @@ class Completion(NamedTuple):
 def generate(
     runner: LanguageModelRunner, prompts: Any, simulate: bool, chat: bool, options: dict[str, Any]
 ) -> Any:
-    mask, images, pixels = (options.pop(name, None) for name in ("attention_mask", "images", "pixel_values"))
+    mask, images = (options.pop(name, None) for name in ("attention_mask", "images"))
+    pixels = runner.image_arguments(options)
+    options = {name: value for name, value in options.items() if name not in runner.image_names}
     if prompts is None:
         prompts = options.pop("input_ids" if "input_ids" in options else "input_features", None)
     given = prompts.values() if isinstance(prompts, Mapping) else [prompts]
-    request = Request(runner, simulate, options, [*given, mask, pixels])
+    request = Request(runner, simulate, options, [*given, mask, *pixels.values()])
     takes_sound = "input_features" in runner.encoder_specs
     if isinstance(prompts, Mapping):
-        pixels = prompts.get("pixel_values", pixels)
+        pixels |= runner.image_arguments(prompts)
+        unread = prompts.keys() - {"input_ids", "attention_mask", *runner.image_names}
+        if unread and runner.description.image_inputs:
+            raise TrtQuantError(
+                f"it does not take `{min(unread)}`", remedy="Pass only what the processor makes of images."
+            )
         prompts = prompts.get("input_features", prompts)
     if getattr(prompts, "ndim", None) == 3 if takes_sound else not prompting.is_text(prompts):
         if chat or images is not None:
@@ -56,12 +64,12 @@ def generate(
             )
         with using(request.device):
             return request.run_tensors(prompts, mask, pixels)
-    if mask is not None or pixels is not None or options.get("return_dict_in_generate"):
+    if mask is not None or pixels or options.get("return_dict_in_generate"):
         raise TrtQuantError(
             "`attention_mask`, `pixel_values` and `return_dict_in_generate` apply to token ids",
             remedy="Leave them out.",
         )
-    is_one = prompting.is_one_sound(prompts)
+    is_one = prompting.is_one_sound(prompts) or is_conversation(prompts)
     if not is_one and not (isinstance(prompts, list | tuple) and prompts):
         raise TrtQuantError(
             f"the sounds can't be read from {prompts!r:.60}", remedy="Pass files or waveforms."
@@ -121,15 +129,17 @@ class Request:
         self._rows_each = max(self._config.num_beams or 1, self._returned)
 
     def complete(self, prompts: Sequence[Any], chat: bool, images: Sequence[Any] = ()) -> list[Completion]:
-        """Continue any number of texts, lists of token ids or audio clips, in as many batches as it takes."""
+        """Continue any number of texts, conversations, lists of token ids or audio clips, in batches."""
         runner, size = self._runner, max(self._runner.max_batch // self._rows_each, 1)
         takes_sound = "input_features" in runner.encoder_specs
-        rows = [
-            self._encode(one, chat) if isinstance(one, str) and not takes_sound else one for one in prompts
-        ]
-        pixels: list[Tensor | None] = [None] * len(rows)
-        if images:
-            rows, pixels = self._with_images(rows, images)
+        if takes_sound and images:
+            runner.check_takes_images()
+        encoded = (
+            [*map(Encoded, prompts)]
+            if takes_sound
+            else encode_prompts(runner, self._needed_tokenizer, prompts, chat, images)
+        )
+        rows = [one.ids for one in encoded]
         if not runner.encoder_specs:
             self._new_tokens(max(map(len, rows)))
         completions = []
@@ -144,10 +154,7 @@ class Request:
                 ids, mask, context = self._encoded(inputs)
             else:
                 ids, mask = prompting.as_batch(batch, None, self.padding)
-                seen = [one for one in pixels[start : start + size] if one is not None]
-                context = (
-                    runner.encode_images(torch.cat(seen), ids, self._simulate) if seen else EncoderOutputs()
-                )
+                context = self._seen(encoded[start : start + size], ids.shape[1])
             for index, tokens in enumerate(self.run(ids, mask, context)[:, ids.shape[1] :].tolist()):
                 row, tokens = index // self._returned, self._until_the_end(tokens)
                 before, words = (
@@ -159,11 +166,11 @@ class Request:
                 completions.append(Completion(prompts[start + row], text, tokens))
         return completions
 
-    def run_tensors(self, prompts: Any, mask: Any, pixels: Tensor | None) -> Any:
+    def run_tensors(self, prompts: Any, mask: Any, pixels: Mapping[str, Any]) -> Any:
         """Generate from token ids or audio features, as transformers' ``generate`` does."""
         runner = self._runner
-        if pixels is not None:
-            runner.image_token()  # Raises for a model that takes no images.
+        if pixels:
+            runner.check_takes_images()
         if spec := runner.encoder_specs.get("input_features"):
             return self.run(*self._encoded({"input_features": torch.as_tensor(prompts).to(spec.dtype)}))
         if runner.encoder_specs:
@@ -171,11 +178,9 @@ class Request:
                 *self._encoded(prompting.text_inputs(runner, prompting.unpadded(prompts, mask), self.padding))
             )
         ids, mask = prompting.as_batch(prompts, mask, self.padding)
-        return self.run(
-            ids,
-            mask,
-            EncoderOutputs() if pixels is None else runner.encode_images(pixels, ids, self._simulate),
-        )
+        self._check_batch(ids)
+        self._new_tokens(ids.shape[1])
+        return self.run(ids, mask, runner.encode_images(pixels, ids, mask, self._simulate))
 
     def _encoded(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, EncoderOutputs]:
         """Run the encoder. Return the decoder's first tokens and their mask, with the encoder's results."""
@@ -183,20 +188,20 @@ class Request:
         ids = prompting.first_tokens(self._runner, context, self._simulate, self._speech)
         return ids, torch.ones_like(ids), context
 
-    def _with_images(self, rows: list[Any], images: Sequence[Any]) -> tuple[list[Any], list[Tensor | None]]:
-        """Repeat each image's placeholder for all its tokens. Return the rows, and each one's images."""
-        runner, token = self._runner, self._runner.image_token()
-        counts = [row.count(token) for row in rows]
-        if sum(counts) != len(images):
-            placeholder = self._needed_tokenizer().convert_ids_to_tokens(token)
-            raise TrtQuantError(
-                f"the prompts have {sum(counts)} placeholders for {len(images)} images",
-                remedy=f"Write {placeholder} where each image belongs.",
-            )
-        size = runner.artifact.programs[ENCODER].engines[-1].outputs[0].max_shape[0]
-        pixels = preprocessors.pixel_values(runner.artifact, images).split(counts)
-        widened = [[one for id in row for one in [id] * (size if id == token else 1)] for row in rows]
-        return widened, [part if len(part) else None for part in pixels]
+    def _seen(self, prompts: Sequence[Encoded], width: int) -> EncoderOutputs:
+        """Read each prompt's images apart, as they were prepared, and pad the results on the left."""
+        joined: dict[str, Any] = {}
+        for row, (tokens, images) in enumerate(prompts):
+            ids = torch.tensor([tokens])
+            own = self._runner.encode_images(images or {}, ids, torch.ones_like(ids), self._simulate).images
+            for name, value in own.items():
+                if name not in joined:
+                    joined[name] = pytree.tree_map(
+                        lambda one: one.new_zeros(len(prompts), width, *one.shape[2:]), value
+                    )
+                for whole, one in zip(*map(pytree.tree_leaves, (joined[name], value)), strict=True):
+                    whole[row, width - len(tokens) :] = one[0]
+        return EncoderOutputs(images=joined)
 
     def run(self, ids: Tensor, mask: Tensor, context: EncoderOutputs) -> Any:
         """Continue one batch of token ids, and return the result of transformers' ``generate``."""
@@ -220,9 +225,6 @@ class Request:
             raise _bad_option(error) from error
         decoder.check.finish()
         return result
-
-    def _encode(self, prompt: str, chat: bool) -> list[int]:
-        return prompting.encode(self._needed_tokenizer(), prompt, chat)
 
     def _needed_tokenizer(self) -> Any:
         if self._tokenizer is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from trt_quant.checkpoints.sources import is_causal_model
 from trt_quant.common.gpu import CPU, device_of
 from trt_quant.common.text import first_line
+from trt_quant.data.image_prompts import takes_images
 from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
@@ -61,7 +63,7 @@ def inspect_model(model: Any, max_length: int) -> CacheLayout:
         _check_rotations(model, max_length)
     ids = torch.arange(3, 9, device=device_of(model) or CPU).view(2, 3) % vocabulary_of(model)
     try:
-        with _runnable(model), torch.random.fork_rng(devices=[]):
+        with runnable(model), torch.random.fork_rng(devices=[]):
             return _inspect_causal(model, ids) if is_causal else _inspect_decoder(model, ids)
     except TrtQuantError:
         raise
@@ -89,8 +91,10 @@ def _inspect_causal(model: Any, ids: Tensor) -> CacheLayout:
     past = Past.empty(len(ids), keys, values, ids.device)
     # The first layer's keys depend on the tokens and positions alone, so quantization noise does not affect
     # this.
-    for skip_padding in (False, True):
-        found = _first_keys(model, past, ids, mask, count_positions(mask, skip_padding))
+    # PaliGemma counts from 1. A rotary embedding sees only the distances, so a text may count from 0.
+    is_rotary = takes_images(model) and getattr(model.config.get_text_config(), "rope_parameters", None)
+    for first, skip_padding in itertools.product((0, 1) if is_rotary else (0,), (False, True)):
+        found = _first_keys(model, past, ids, mask, first + count_positions(mask, skip_padding))
         if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
             return CacheLayout(keys, values, skip_padding, _why_not_fixed(model, ids, mask), windows, unused)
     raise _refusal(model, "it computes position ids in a non-standard way")
@@ -175,7 +179,7 @@ def _check_rotations(model: Any, max_length: int) -> None:
 
 
 @contextlib.contextmanager
-def _runnable(model: nn.Module) -> Iterator[None]:
+def runnable(model: nn.Module) -> Iterator[None]:
     """Prepare the model as for export, and disable ModelOpt's quantizers, some of which need CUDA."""
     with borrowed(model), contextlib.ExitStack() as contexts, torch.no_grad():
         for source in sources_of(model):

@@ -162,10 +162,8 @@ class FixedCache:
 
     def _prefill_apart(self, arguments: tuple[Any, ...], every_logit: bool) -> Tensor:
         """Prefill one row at a time. `arguments` are those of `prefill`, for all rows."""
-        each = ((row, _part(arguments, slice(row, row + 1))) for row in range(len(arguments[0])))
-        return torch.cat(
-            [self.rows(row, row + 1).prefill(*own, every_logit=every_logit) for row, own in each]
-        )
+        each = (_part((*arguments, every_logit), slice(row, row + 1)) for row in range(len(arguments[0])))
+        return torch.cat([self.rows(row, row + 1).prefill(*own) for row, own in enumerate(each)])
 
     def decode(self, ids: Tensor) -> Tensor:
         """Add one token to each row, and return the logits of the next."""

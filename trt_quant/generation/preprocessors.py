@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_quant.common.files import as_path
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import first_line
-from trt_quant.data.media import read_audio, read_image
+from trt_quant.data.media import read_audio
 from trt_quant.errors import TrtQuantError
 from trt_quant.runtime.artifact import Artifact
 
@@ -100,14 +100,11 @@ def audio_features(artifact: Artifact, sounds: Sequence[Any]) -> Tensor:
     return processor(waveforms, sampling_rate=rate, return_tensors="pt")["input_features"]
 
 
-def pixel_values(artifact: Artifact, images: Sequence[Any]) -> Tensor:
-    """Return the vision tower's input for files or PIL images."""
+def pixel_values(artifact: Artifact, images: Sequence[Any], counts: list[int]) -> Sequence[Tensor]:
+    """Return the vision tower's input for these images, split into groups of these sizes."""
     processor = _unpack(artifact, "pixel_values")
-    opened = [
-        read_image(as_path(one), "RGB") if isinstance(one, str | os.PathLike) else one for one in images
-    ]
     try:
-        return processor(images=opened, return_tensors="pt")["pixel_values"]
+        return processor(images=images, return_tensors="pt")["pixel_values"].split(counts)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TrtQuantError(
             f"an image can't be prepared ({first_line(error)})", remedy="Pass files or PIL images."

@@ -11,32 +11,39 @@ import torch
 from torch import Tensor
 
 from trt_quant.common.text import first_line
+from trt_quant.data.conversations import is_conversation
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import preprocessors
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 
-_USAGE = "Pass a text, a list of texts, or token ids of shape [batch, length]."
+_USAGE = "Pass a text, a conversation, a list of those, or token ids of shape [batch, length]."
 
 SPEECH_OPTIONS = ("language", "task")
 
 
 def is_text(prompts: Any) -> bool:
+    """Whether it is a text or a conversation, or a list of those."""
     is_list = isinstance(prompts, list | tuple) and len(prompts) > 0
-    return isinstance(prompts, str) or (is_list and all(isinstance(prompt, str) for prompt in prompts))
+    each = prompts if is_list and not is_conversation(prompts) else [prompts]
+    return all(isinstance(prompt, str) or is_conversation(prompt) for prompt in each)
 
 
-def encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+def check_text(prompt: str) -> None:
     try:
         prompt.encode()
     except UnicodeEncodeError:
         raise TrtQuantError("a prompt is not valid Unicode", remedy="Pass it as UTF-8.") from None
+
+
+def encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    check_text(prompt)
     if not chat:
         start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
         return tokenizer(prompt).input_ids or start
     return encode_chat(tokenizer, [{"role": "user", "content": prompt}])
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+def encode_chat(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
     if not tokenizer.chat_template:
         raise TrtQuantError(
             "the tokenizer has no chat template", remedy="Send plain text, without `chat` (--chat)."

@@ -223,7 +223,7 @@ class Encoder(Step):
 
 
 class VisionTower(Step):
-    """Turns one image into the embeddings that take the place of its tokens."""
+    """The one program that an older file of LLaVA has for images. Only `verify` still needs it."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -231,8 +231,3 @@ class VisionTower(Step):
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
         return {"image_embeddings": self._features(pixel_values).pooler_output[0]}
-
-
-def takes_images(model: nn.Module) -> bool:
-    """Whether it is of LLaVA's family: one tower, a fixed number of tokens an image, and plain positions."""
-    return getattr(getattr(model, "config", None), "model_type", None) == "llava"

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.generation.kv_cache import Past, specs_of
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
-from trt_quant.runtime.artifact import ENCODER, MAIN, Artifact
+from trt_quant.runtime.artifact import ENCODER, IMAGES, MAIN, Artifact
 
 _RANDOM_TOKENS = 16
 
@@ -26,6 +26,8 @@ def program_arguments(
         if ENCODER in artifact.programs
         else {}
     )
+    for name in sorted(artifact.programs.keys() - {MAIN, ENCODER}):
+        found[name] = _for_a_stage(specs_of(artifact.programs[name]), generator)
     if "logit_indices" in kwargs and not args:
         return found | {MAIN: kwargs}
     given = pytree.tree_map(Tensor.cpu, runner.bind(args, kwargs))
@@ -40,10 +42,35 @@ def program_arguments(
         specs = specs_of(artifact.main)
         past = Past.empty(len(ids), specs["past_keys"], specs["past_values"], ids.device)
         return {MAIN: past.arguments(ids, given["attention_mask"], positions, torch.arange(ids.shape[1]))}
-    if (pixel_values := kwargs.get("pixel_values")) is not None:
-        context = runner.encode_images(pixel_values, ids, simulate=True)
-        found[ENCODER] = {"pixel_values": pixel_values[:1].to(found[ENCODER]["pixel_values"].dtype)}
+    images = runner.image_arguments(kwargs)
+    if images and IMAGES in artifact.attachments:
+        from trt_quant.generation.images.verifying import stage_arguments
+
+        of_stages, context = stage_arguments(runner, {**images, **text_of(given)})
+        found |= of_stages
+    elif images:
+        context = runner.encode_images(images, ids, given["attention_mask"], simulate=True)
+        found[ENCODER] = {"pixel_values": images["pixel_values"][:1].to(found[ENCODER]["pixel_values"].dtype)}
     return found | {MAIN: _first_chunk(runner, ids, positions, context)}
+
+
+def text_of(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: given[name] for name in ("input_ids", "attention_mask")}
+
+
+def _for_a_stage(specs: Mapping[str, Any], generator: torch.Generator) -> dict[str, Tensor]:
+    """Return a few tiles or patches for a part of a vision tower, with masks that hide nothing."""
+
+    def tensor(spec: Any) -> Tensor:
+        sizes = zip(spec.min_shape, spec.max_shape, strict=True)
+        # Rows of images cost far more than rows of patches. A multiple of the min keeps a size's step.
+        count = 1 if len(spec.min_shape) > 2 and spec.symbols[0] else _RANDOM_TOKENS
+        shape = [min(least * count, most) for least, most in sizes]
+        if spec.dtype.is_floating_point and "mask" not in spec.name:
+            return torch.randn(shape, generator=generator).to(spec.dtype)
+        return torch.full(shape, not spec.dtype.is_floating_point, dtype=spec.dtype)
+
+    return {name: tensor(spec) for name, spec in specs.items()}
 
 
 def _first_chunk(

@@ -16,7 +16,9 @@ from trt_quant.runtime.program import Program
 MAIN = "forward"
 """The name of the program that calling the module runs. A language model's is its decoding step."""
 ENCODER = "encoder"
-"""The program that runs before the first step: an encoder, or a vision tower."""
+"""The program that runs before the first step: an encoder, or in an older file a vision tower."""
+IMAGES = "images.json"
+"""The attachment that says how a model's own code calls the programs of its vision tower."""
 SIMULATOR_ONLY = "simulator/"
 """Starts the names of the attachments that are saved only with the networks. They may be mapped."""
 
@@ -31,11 +33,15 @@ class LanguageModel:
         generation_config: The model's defaults for ``generate``.
         has_fixed_cache: Whether the step updates a cache of fixed size in place, or returns a longer one.
         has_windows: Whether some layers of a step with a fixed cache use sliding-window attention.
-        image_token: For a model that takes images, the image placeholder token.
+        image_token: For a model that takes images and has no whole processor, the placeholder token.
         key_lengths: Whether attention over a fixed cache takes key lengths, or a mask. None in an older
             file, whose fixed cache always does.
         max_length: The most tokens that a row holds. A sliding-window layer's cache may have fewer slots.
             None in an older file, where the step's shapes give it.
+        image_length: The number of times that `image_token` is repeated for one image.
+        image_inputs: What its processor makes for a prompt with images, besides the token ids and their mask.
+        needs_images: Whether a prompt's text attends in both directions, which only its processor marks.
+        why_no_images: For a model with a vision tower that was compiled for text alone, the reason.
     """
 
     vocabulary: int
@@ -46,6 +52,10 @@ class LanguageModel:
     image_token: int | None = None
     key_lengths: bool | None = None
     max_length: int | None = None
+    image_length: int | None = None
+    image_inputs: tuple[str, ...] = ()
+    needs_images: bool = False
+    why_no_images: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

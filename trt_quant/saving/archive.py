@@ -18,7 +18,7 @@ from trt_quant.common.mapped_file import MappedFile
 from trt_quant.errors import TrtQuantError
 
 FORMAT = "trt-quant"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 COPY_AGAIN = "Copy the file again, or compile the model again."
 

@@ -71,6 +71,10 @@ def _language_model(content: bytes) -> LanguageModel:
         None if data.get("image_token") is None else int(data["image_token"]),
         None if data.get("key_lengths") is None else bool(data["key_lengths"]),
         None if data.get("max_length") is None else int(data["max_length"]),
+        image_length=None if data.get("image_length") is None else int(data["image_length"]),
+        image_inputs=tuple(map(str, data.get("image_inputs", ()))),
+        needs_images=bool(data.get("needs_images")),
+        why_no_images=None if data.get("why_no_images") is None else str(data["why_no_images"]),
     )
 
 

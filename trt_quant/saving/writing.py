@@ -16,7 +16,7 @@ from trt_quant.common.files import FilePath, replacing
 from trt_quant.common.quiet import warn
 from trt_quant.common.tensors import as_bytes
 from trt_quant.errors import TrtQuantError
-from trt_quant.runtime.artifact import MAIN, SIMULATOR_ONLY, Artifact
+from trt_quant.runtime.artifact import IMAGES, MAIN, SIMULATOR_ONLY, Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Block, TorchCall
 from trt_quant.saving import structures, values
@@ -70,6 +70,8 @@ def save(artifact: Artifact, path: FilePath, simulator: bool) -> None:
 
 def _oldest_format(artifact: Artifact) -> int:
     """Return the oldest format whose readers run the model correctly, so that earlier releases open it."""
+    if IMAGES in artifact.attachments:
+        return 5  # Earlier readers know one program for the images, and none of the step's inputs for them.
     if artifact.main.signature.profiles:
         return 4  # Earlier readers would run every call in the first profile.
     model = artifact.language_model

@@ -1,4 +1,4 @@
-"""Patches of transformers: its attention masks, and the padding of its Swin models."""
+"""Patches of transformers: its attention masks, its downloads, and the padding of its Swin models."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+
+from trt_quant.common.context import EXCLUSIVE
 
 # The layer cuts its padding off again only if these say that there is some. Cutting off none is harmless.
 _SOME_PADDING = (1,) * 6
@@ -42,6 +44,29 @@ def masks_from(make: Callable[..., Any]) -> Iterator[None]:
         for name in ("sdpa", "eager"):
             stack.callback(restore, name, functions[name])
             functions[name] = functools.partial(dispatch, name, functions[name])
+        yield
+
+
+def with_every_mask() -> contextlib.AbstractContextManager[None]:
+    """Let transformers make its masks even where it would leave them to the attention's defaults."""
+
+    def make(original: Callable[..., Any], _: bool, **asked: Any) -> Any:
+        return original(**asked | {name: False for name in asked if name.startswith("allow_is_")})
+
+    return masks_from(make)
+
+
+def collected_outputs() -> int:
+    """Return how many hidden states and attentions the running model's hooks have collected so far."""
+    from transformers.utils.output_capturing import _active_collector
+
+    return len(pytree.tree_leaves(_active_collector.get() or {}))
+
+
+@contextlib.contextmanager
+def without_the_hub() -> Iterator[None]:
+    """Refuse every request to the Hub. A config or a processor may name a part for transformers to fetch."""
+    with EXCLUSIVE, mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         yield
 
 

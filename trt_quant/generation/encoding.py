@@ -1,0 +1,106 @@
+"""Turns texts and conversations into token ids, and their images into the model's further inputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trt_quant.data import conversations, image_prompts
+from trt_quant.errors import TrtQuantError
+from trt_quant.generation import preprocessors, prompting
+from trt_quant.generation.runner import LanguageModelRunner
+
+
+class Encoded(NamedTuple):
+    """A prompt's tokens. If it has images, `images` is the rest of what the processor makes of it."""
+
+    ids: list[int]
+    images: dict[str, Tensor] | None = None
+
+
+def encode_prompts(
+    runner: LanguageModelRunner, tokenizer: Callable[[], Any], prompts: Sequence[Any], chat: bool, images: Any
+) -> list[Encoded]:
+    """`prompts` are texts, conversations or token ids, and `images` are for their placeholders, in order."""
+    spare = iter(images)
+    prompts = [
+        conversations.with_images_opened(one, spare) if conversations.is_conversation(one) else one
+        for one in prompts
+    ]
+    within = [conversations.images_of(one) if conversations.is_conversation(one) else [] for one in prompts]
+    if images or any(within):
+        runner.check_takes_images()
+    rest = [*map(conversations.open_image, spare)]
+    if (processor := runner.processor) is None:
+        rows = [_tokens(tokenizer, one, chat) for one in prompts]
+        if any(within) and rest:
+            raise TrtQuantError("there are more images than parts for them", remedy="Leave the others out.")
+        every = [*itertools.chain(*within), *rest]
+        return _widened(runner, tokenizer, rows, every) if every else [*map(Encoded, rows)]
+    shares = _share_out(prompts, rest, image_prompts.placeholder_of(processor))
+    runner.check_has_images(all(own or inner for own, inner in zip(shares, within, strict=True)))
+    return [
+        _processed(processor, tokenizer, prompt, chat, own, has_images=bool(own or inner))
+        for prompt, own, inner in zip(prompts, shares, within, strict=True)
+    ]
+
+
+def _tokens(tokenizer: Callable[[], Any], prompt: Any, chat: bool) -> list[int]:
+    if isinstance(prompt, str):
+        return prompting.encode(tokenizer(), prompt, chat)
+    if conversations.is_conversation(prompt):
+        return prompting.encode_chat(tokenizer(), conversations.with_plain_texts(prompt))
+    return prompt
+
+
+def _share_out(prompts: Sequence[Any], images: list[Any], placeholder: str) -> list[list[Any]]:
+    """Return each text's images. With no placeholders, one text takes them all, or each text takes one."""
+    counts = [one.count(placeholder) if isinstance(one, str) and images else 0 for one in prompts]
+    if images and not any(counts) and all(isinstance(one, str) for one in prompts):
+        counts = [len(images)] if len(prompts) == 1 else [int(len(prompts) == len(images))] * len(prompts)
+    if sum(counts) != len(images):
+        raise _miscounted(sum(counts), len(images), placeholder)
+    return [
+        images[stop - count : stop] for count, stop in zip(counts, itertools.accumulate(counts), strict=True)
+    ]
+
+
+def _processed(
+    processor: Any, tokenizer: Callable[[], Any], prompt: Any, chat: bool, images: list[Any], has_images: bool
+) -> Encoded:
+    if isinstance(prompt, str) and chat:
+        prompting.check_text(prompt)
+        is_placed = image_prompts.placeholder_of(processor) in prompt
+        prompt, images = conversations.question_about([] if is_placed else images, prompt), images * is_placed
+    if not has_images and not (conversations.is_conversation(prompt) and processor.chat_template):
+        return Encoded(_tokens(tokenizer, prompt, chat))
+    found = image_prompts.process(processor, prompt, images)
+    found.pop("attention_mask", None)
+    return Encoded(found.pop("input_ids")[0].tolist(), found if has_images else None)
+
+
+def _widened(
+    runner: LanguageModelRunner, tokenizer: Callable[[], Any], rows: list[list[int]], images: list[Any]
+) -> list[Encoded]:
+    """With an image processor alone, each placeholder is repeated for all the tokens of its image."""
+    token, size = runner.description.image_token, runner.image_length
+    counts = [row.count(token) for row in rows]  # type: ignore[arg-type]
+    if sum(counts) != len(images):
+        raise _miscounted(sum(counts), len(images), tokenizer().convert_ids_to_tokens(token))
+    return [
+        Encoded(
+            [one for id in row for one in [id] * (size if id == token else 1)],
+            {"pixel_values": pixels} if len(pixels) else None,
+        )
+        for row, pixels in zip(rows, preprocessors.pixel_values(runner.artifact, images, counts), strict=True)
+    ]
+
+
+def _miscounted(placeholders: int, images: int, placeholder: str) -> TrtQuantError:
+    return TrtQuantError(
+        f"the prompts have {placeholders} placeholders for {images} images",
+        remedy=f"Write {placeholder} where each image belongs.",
+    )
