@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -39,6 +40,19 @@ def test_only_layout_guards_is_still_needed():
     with torch_patches.only_layout_guards(shape_env), pytest.raises(RuntimeError, match="depends on whether"):
         bool(fake.shape[0] > 3)
     assert "_check_frozen" not in vars(shape_env)
+
+
+def test_tracing_no_modules_is_still_needed_and_undone():
+    call, seen = nn.Module.__call__, []
+
+    def trace():
+        make_fx(lambda _: seen.append(nn.Module.__call__ is call))(torch.ones(1))
+
+    with torch_patches.tracing_no_modules(), ThreadPoolExecutor(1) as other:
+        trace()
+        other.submit(trace).result()
+    trace()
+    assert seen == [True, False, False]
 
 
 def test_on_specialization_is_still_needed():

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from trt_quant.ir.graph import Graph, describe_call, fake_of, mark_lowered
+from trt_quant.upstream.torch_patches import tracing_no_modules
+
+
+@contextlib.contextmanager
+def without_debugging_aids() -> Iterator[None]:
+    """Skip nodes' stack traces and the graph's Python code. They take a third of export's time."""
+    was_off, fx.config.do_not_emit_stack_traces = fx.config.do_not_emit_stack_traces, True
+    try:
+        with _use_lazy_graph_module(True):
+            yield
+    finally:
+        fx.config.do_not_emit_stack_traces = was_off
 
 
 def inline(graph: Graph, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +66,8 @@ def trace(
         # With NNPACK on, a convolution would ask if the batch is under 16, which a dynamic one may not know.
         with (
             enable_python_dispatcher(),
+            tracing_no_modules(),
+            without_debugging_aids(),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
             torch.backends.nnpack.flags(enabled=False),
         ):

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.fx._symbolic_trace import _Patcher
 from torch.utils import _pytree as pytree
 
 from trt_quant.common.context import EXCLUSIVE
@@ -83,6 +84,22 @@ def pretending_to_export() -> Iterator[None]:
     names = ("is_exporting", "is_compiling")
     patches: Any = {name: patched(getattr(torch.compiler, name)) for name in names}
     with EXCLUSIVE, mock.patch.multiple(torch.compiler, **patches):
+        yield
+
+
+@contextlib.contextmanager
+def tracing_no_modules() -> Iterator[None]:
+    """Keep this thread's tracers from replacing ``nn.Module``'s ``__call__`` and ``__getattr__``.
+
+    Python then updates each of its thousands of subclasses, which takes longer than tracing a small function.
+    """
+    thread, original = threading.get_ident(), _Patcher.patch_method
+
+    def patch_method(patcher: _Patcher, owner: type, *rest: Any, **options: Any) -> None:
+        if owner is not torch.nn.Module or threading.get_ident() != thread:
+            original(patcher, owner, *rest, **options)
+
+    with EXCLUSIVE, mock.patch.object(_Patcher, "patch_method", patch_method):
         yield
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as fx_config
 from torch.utils import _pytree as pytree
 
@@ -31,6 +30,7 @@ from trt_quant.formats.attach import PACKED_SUFFIX
 from trt_quant.formats.weight import PackedWeight
 from trt_quant.ir.graph import fake_of
 from trt_quant.ir.operators import MOVES, aten, operator_of
+from trt_quant.ir.tracing import without_debugging_aids
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.shapes import ShapeRange
 from trt_quant.signature.signature import FixedValue, Signature, TensorSpec, user_inputs
@@ -169,7 +169,7 @@ def _export_module(
     with borrowed(model) as module, contextlib.ExitStack() as contexts, torch.no_grad():
         for source in sources:
             contexts.enter_context(source.exporting(module))
-        contexts.enter_context(_without_debugging_aids())
+        contexts.enter_context(without_debugging_aids())
         if lora is not None:
             lora.attach(module)
         _warn_of_nan_weights(module)
@@ -222,17 +222,6 @@ def _warn_of_nan_weights(model: nn.Module) -> None:
             f"{abridged(broken)}: its FP8 codes hold NaN, so the model and the engine both return NaN where "
             "they are used. torchao does this to a row of zeros: quantize that layer per tensor, or to INT8."
         )
-
-
-@contextlib.contextmanager
-def _without_debugging_aids() -> Iterator[None]:
-    """Skip nodes' stack traces and the graph's Python code. They take a third of export's time."""
-    was_off, fx.config.do_not_emit_stack_traces = fx.config.do_not_emit_stack_traces, True
-    try:
-        with _use_lazy_graph_module(True):
-            yield
-    finally:
-        fx.config.do_not_emit_stack_traces = was_off
 
 
 def _trace(module: nn.Module, examples: Examples) -> ExportedProgram:

@@ -22,7 +22,7 @@ from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
 from trt_quant.ir.marks import mark
 from trt_quant.ir.operators import aten, kind_of
-from trt_quant.ir.tracing import copy_attribute, is_mutating, splice
+from trt_quant.ir.tracing import copy_attribute, is_mutating, splice, without_debugging_aids
 from trt_quant.upstream.torch_patches import keyed_pytrees
 
 _TRAINING_FLAGS = {
@@ -53,7 +53,7 @@ def import_program(program: ExportedProgram) -> Graph:
 
 def _functionalized(program: ExportedProgram) -> ExportedProgram:
     try:
-        with keyed_pytrees():
+        with keyed_pytrees(), without_debugging_aids():
             return program.run_decompositions({})
     except Exception as error:
         raise ExportError(
