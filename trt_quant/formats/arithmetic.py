@@ -113,5 +113,18 @@ def dequantize(
 ) -> Tensor:
     """Compute ``codes * (scale * global_scale) + offset``, with a scale and an offset for each block."""
     scale = scale.float() if global_scale is None else scale.float() * global_scale
-    values = codes * spread(scale, format, codes.shape)
-    return values if offset is None else values + spread(offset, format, codes.shape)
+    values = codes.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    Tensor.mul_(*_by_blocks(values, scale, format))
+    if offset is not None:
+        Tensor.add_(*_by_blocks(values, offset, format))
+    return values
+
+
+def _by_blocks(values: Tensor, per_block: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Return a view of the values, and what broadcasts against it. Whole blocks need no slow `spread`."""
+    extents = format.block_extents(values.shape)
+    pairs = list(zip(per_block.shape, extents, strict=False))
+    if [count * extent for count, extent in pairs] != list(values.shape):
+        return values, spread(per_block, format, values.shape)
+    blocks = values.view([size for pair in pairs for size in pair])
+    return blocks, per_block.reshape([size for count, _ in pairs for size in (count, 1)])

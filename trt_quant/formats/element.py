@@ -33,8 +33,8 @@ class Element:
         values = values.clamp(self.low, self.high)
         if self == FP8:
             return values.to(torch.float8_e4m3fn).to(values.dtype)
-        magnitude = values.abs()
-        step = torch.where(magnitude < 2, 0.5, torch.where(magnitude < 4, 1.0, 2.0))
+        # A half below 2, one below 4, and then two. Far faster than ``where``.
+        step = values.detach().float().abs().mul_(0.5).floor_().clamp_(0.5, 2)
         return (values / step).round() * step
 
     def pack(self, codes: Tensor) -> Tensor:
@@ -46,8 +46,9 @@ class Element:
             nibbles = codes.to(torch.int8).view(torch.uint8) & 0xF
         else:
             codes = codes.float()
-            grid = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
-            nibbles = torch.bucketize(codes.abs(), grid, out_int32=True).to(torch.uint8)
+            # A magnitude's place in the grid, which has three slopes. Far faster than a search.
+            size = codes.abs().nan_to_num_(0.0)
+            nibbles = (2 * size).minimum(size + 2).minimum(size / 2 + 4).ceil_().to(torch.uint8)
             nibbles |= codes.signbit().to(torch.uint8) * _E2M1_SIGN_BIT
         if len(nibbles) % 2:
             nibbles = torch.cat([nibbles, nibbles.new_zeros(1)])
@@ -57,13 +58,26 @@ class Element:
         """Undo `pack`. The codes are int8 for integer types, and float32 for the others."""
         if self == INT8:
             return payload.view(torch.int8).reshape(tuple(shape))
-        if self == FP8:
-            return payload.view(torch.float8_e4m3fn).float().reshape(tuple(shape))
-        nibbles = torch.stack([payload & 0xF, payload >> 4], dim=-1).reshape(-1)[: math.prod(shape)]
+        payload = payload.view(torch.uint8).reshape(-1)
         if self.is_integer:
-            return ((nibbles << 4).view(torch.int8) >> 4).reshape(tuple(shape))
-        magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=payload.device)
-        return torch.cat([magnitudes, -magnitudes])[nibbles.int()].reshape(tuple(shape))
+            # Each nibble goes to a byte of its own, whose sign is then extended.
+            words = payload.to(torch.int16)
+            codes = (
+                words.bitwise_or_(words << 4).bitwise_and_(0x0F0F).view(torch.int8).bitwise_xor_(8).sub_(8)
+            )
+        else:
+            # Looking each byte up is several times faster than converting it.
+            codes = self._by_byte(payload.device).index_select(0, payload.int()).view(torch.float32)
+        return codes[: math.prod(shape)].reshape(tuple(shape))
+
+    def _by_byte(self, device: torch.device) -> Tensor:
+        """Return each byte's FP32 codes, as one word."""
+        byte = torch.arange(256, device=device)
+        if self == FP8:
+            return byte.to(torch.uint8).view(torch.float8_e4m3fn).float()
+        magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device=device)
+        codes = torch.cat([magnitudes, -magnitudes])
+        return torch.stack([codes[byte & 0xF], codes[byte >> 4]], dim=1).view(torch.int64).flatten()
 
     def payload_bytes(self, count: int) -> int:
         return (count * self.bits + 7) // 8

@@ -83,8 +83,8 @@ def round_to(values: Tensor, dtype: str) -> Tensor:
         return values.to(TORCH_DTYPES[dtype])
     values = values.clamp(*RANGES[dtype])
     if dtype == "fp4":
-        magnitude = values.abs()
-        spacing = torch.where(magnitude < 2, 0.5, torch.where(magnitude < 4, 1.0, 2.0))
+        # A half below 2, one below 4, and then two. Far faster than ``where``.
+        spacing = values.abs().mul_(0.5).floor_().clamp_(0.5, 2)
         values = (values / spacing).round() * spacing
     elif dtype != "fp8":
         values = values.nan_to_num(0.0).round()
