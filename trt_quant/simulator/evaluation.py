@@ -52,8 +52,15 @@ class Simulation:
         self.network = network
         self._planner = planner_of(network)
         self._evaluator = _Evaluator(network, tie_bias)
-        self._values = _checked(network, known)
-        self._known = set(known)
+        self._known = _checked(network, known)
+        self._values = dict(self._known)
+
+    def with_known(self, more: Mapping[str, Tensor]) -> Simulation:
+        """A new simulation with no tie bias, that knows these tensors too. Only they are checked."""
+        other = Simulation(self.network, more)
+        other._known = self._known | other._known
+        other._values = dict(other._known)
+        return other
 
     def value(self, name: str) -> Tensor:
         """The tensor's known value, or else its computed one."""

@@ -67,7 +67,7 @@ class Replay:
                     return simulation.compute(name)
                 operands = dict.fromkeys(_operands_of(name, network, known))
                 noisy = {item: _perturb(simulation.value(item), noise, generator) for item in operands}
-                return Simulation(network, known | noisy).compute(name)
+                return simulation.with_known(noisy).compute(name)
 
             for probe, name in engine.probes.items():
                 if probe in self.values and (only is None or probe in only):
@@ -119,8 +119,8 @@ def _operands_of(name: str, network: Network, known: Collection[str]) -> Iterato
 def _perturb(value: Tensor, noise: float, generator: torch.Generator) -> Tensor:
     if not value.is_floating_point():
         return value
-    errors = (2 * torch.rand(value.shape, generator=generator) - 1) * math.sqrt(3) * noise
-    return (value.float() * (1 + errors)).to(value.dtype)
+    errors = torch.rand(value.shape, generator=generator).mul_(2).sub_(1).mul_(math.sqrt(3)).mul_(noise)
+    return (value.float() * errors.add_(1)).to(value.dtype)
 
 
 def _in_shape(value: Tensor, shape: Sequence[int] | None) -> Tensor:
