@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import pytest
@@ -84,6 +85,11 @@ def pytest_collection_modifyitems(config, items):
     # Imported late, so that the process that only hands out tests need not.
     import torch
 
+    # pytest gives handlers to each logger that does not propagate, which turns on torch's costly trace log.
+    traces = logging.getLogger("torch.__trace")
+    traces.handlers.clear()
+    traces.propagate = True
+
     ranks = {config.rootpath / "tests" / name: rank for rank, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
     for item in items:
@@ -95,7 +101,8 @@ def pytest_collection_modifyitems(config, items):
 def _seeded():
     import torch
 
-    torch.manual_seed(0)
+    # With no GPU, torch would format the call stack for each kind of device.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ import zipfile
 from pathlib import Path
 from unittest.mock import Mock
 
-import psutil
 import pytest
 import torch
 
@@ -30,10 +29,11 @@ EARLIER_FILE = Path(__file__).parent / "released" / "fixtures" / "9cc2303" / "re
 
 def file_behind(address):
     """The path of the file that the system has mapped at the address; empty for plain memory."""
-    for one in psutil.Process().memory_maps(grouped=False):
-        start, end = (int(bound, 16) for bound in one.addr.split("-"))
+    # Not psutil's list, for which the system counts every page of the process.
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.partition(" ")[0].split("-"))
         if start <= address < end:
-            return one.path if one.path.startswith("/") else ""
+            return "".join(line.partition("/")[1:])
 
 
 def weights_of(compiled):

@@ -62,7 +62,7 @@ def test_one_engine_that_verifies(name, recipe):
         # GPT-2's output layer, which no preset quantizes, is nearly half of its work.
         assert report.shares["float"] < (0.5 if name == "distilgpt2" else 0.05)
         # Besides the weights, a plan holds its kernels' source, and for so few tokens each bias once a token.
-        source = sum(map(len, re.findall(rb"[\t-~]{20000,}", compiled.engines[0].plan)))
+        source = sum(map(len, re.findall(rb"(?<![\t-~])[\t-~]{20000,}", compiled.engines[0].plan)))
         biases = sum(bias.nbytes for path, bias in load(name).named_parameters() if path.endswith("bias"))
         tokens = inputs["input_ids"].numel() if "input_ids" in inputs else 0
         assert report.plan_bytes - source - tokens * biases < 1.05 * report.weight_bytes

@@ -60,8 +60,17 @@ def quietly(model, batch, **settings):
 
 
 @functools.cache
+def with_its_log(block, recipe, batch, gemv):
+    logs = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            building, "read_log", lambda *given: logs.append(given[0]) or kernel_list.read_log(*given)
+        )
+        return quietly(quantized(block, recipe), batch, gemv=gemv), logs[0]
+
+
 def compiled(block, recipe, batch):
-    return quietly(quantized(block, recipe), batch)
+    return with_its_log(block, recipe, batch, True)[0]
 
 
 def cases(blocks, recipes=benchmark.RECIPES, batches=(1, 8)):
@@ -175,23 +184,16 @@ def test_verify_checks_each_form(form, monkeypatch):
     assert not trt_quant.verify(model, step, TOKENS).passed
 
 
-def prefill_and_report(model, batch, monkeypatch, **settings):
+def prefill_and_report(block, recipe, batch, gemv):
     """Return the kernels of profile 0, which the report leaves out."""
-    logs = []
-    monkeypatch.setattr(
-        building, "read_log", lambda *given: logs.append(given[0]) or kernel_list.read_log(*given)
-    )
-    report = quietly(model, batch, reuse_cached_engines=False, **settings).report
-    return kernel_list.read_log(logs[0]).kernels[: -len(report.kernels)], report
+    step, log = with_its_log(block, recipe, batch, gemv)
+    return kernel_list.read_log(log).kernels[: -len(step.report.kernels)], step.report
 
 
-@pytest.mark.slow_except("dense-nvfp4-1")
+@pytest.mark.slow_except("dense-nvfp4-8")
 @pytest.mark.parametrize(("block", "recipe", "batch"), cases(["dense", "gpt2", "mixtral"], ["fp8", "nvfp4"]))
-def test_the_second_form_costs_prefill_and_the_plan_nothing(block, recipe, batch, monkeypatch):
-    model = quantized(block, recipe)
-    (two, report), (one, plain) = (
-        prefill_and_report(model, batch, monkeypatch, gemv=on) for on in (True, False)
-    )
+def test_the_second_form_costs_prefill_and_the_plan_nothing(block, recipe, batch):
+    (two, report), (one, plain) = (prefill_and_report(block, recipe, batch, on) for on in (True, False))
     assert len(two) <= len(one)
     assert sum(kernel.bytes_moved for kernel in two) <= 1.01 * sum(kernel.bytes_moved for kernel in one)
     assert report.cost.scratch_bytes <= 1.01 * plain.cost.scratch_bytes
