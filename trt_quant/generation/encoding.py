@@ -86,6 +86,12 @@ def _widened(
     runner: LanguageModelRunner, tokenizer: Callable[[], Any], rows: list[list[int]], images: list[Any]
 ) -> list[Encoded]:
     """With an image processor alone, each placeholder is repeated for all the tokens of its image."""
+    if len(runner.image_names) > 1:
+        raise TrtQuantError(
+            "it has no processor for texts with images",
+            where=runner.artifact.file_name,
+            remedy=f"Pass token ids with {' and '.join(runner.image_names)}, or compile with one.",
+        )
     token, size = runner.description.image_token, runner.image_length
     counts = [row.count(token) for row in rows]  # type: ignore[arg-type]
     if sum(counts) != len(images):

@@ -51,7 +51,7 @@ def generate(
     takes_sound = "input_features" in runner.encoder_specs
     if isinstance(prompts, Mapping):
         pixels |= runner.image_arguments(prompts)
-        unread = prompts.keys() - {"input_ids", "attention_mask", *runner.image_names}
+        unread = prompts.keys() - {"input_ids", "attention_mask", "token_type_ids", *runner.image_names}
         if unread and runner.description.image_inputs:
             raise TrtQuantError(
                 f"it does not take `{min(unread)}`", remedy="Pass only what the processor makes of images."

@@ -60,11 +60,12 @@ def text_of(given: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _for_a_stage(specs: Mapping[str, Any], generator: torch.Generator) -> dict[str, Tensor]:
     """Return a few tiles or patches for a part of a vision tower, with masks that hide nothing."""
+    # A tile costs far more than a patch.
+    has_tiles = any(len(spec.min_shape) > 2 and spec.symbols[0] for spec in specs.values())
+    count = 1 if has_tiles else _RANDOM_TOKENS
 
     def tensor(spec: Any) -> Tensor:
         sizes = zip(spec.min_shape, spec.max_shape, strict=True)
-        # Rows of images cost far more than rows of patches. A multiple of the min keeps a size's step.
-        count = 1 if len(spec.min_shape) > 2 and spec.symbols[0] else _RANDOM_TOKENS
         shape = [min(least * count, most) for least, most in sizes]
         if spec.dtype.is_floating_point and "mask" not in spec.name:
             return torch.randn(shape, generator=generator).to(spec.dtype)

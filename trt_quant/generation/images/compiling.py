@@ -19,7 +19,7 @@ from trt_quant.data.image_prompts import is_whole
 from trt_quant.errors import EngineBuildError, ExportError, TrtQuantError
 from trt_quant.generation.images import processors, trials
 from trt_quant.generation.images.host import WEIGHTS, Host, pack_host
-from trt_quant.generation.images.shapes import Sample, input_ranges
+from trt_quant.generation.images.shapes import Sample, input_ranges, with_few_tiles
 from trt_quant.generation.images.stages import Stage, StageModule
 from trt_quant.generation.images.tracing import NoStage, Trace, multiplies, trace
 from trt_quant.generation.inspection import runnable
@@ -205,7 +205,10 @@ def _compiled(
     if key not in built:
         with quiet() as messages:
             try:
-                artifact = compile_stage(StageModule(model, stage), inputs)
+                few = with_few_tiles(inputs)
+                artifact = compile_stage(StageModule(model, stage), few)
+                if few != inputs and artifact.main.signature.rows_mix_at is not None:
+                    artifact = compile_stage(StageModule(model, stage), inputs)
             except TrtQuantError as error:
                 if stage.is_flat or not is_beyond_us(error):
                     raise

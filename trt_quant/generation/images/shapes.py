@@ -14,6 +14,8 @@ from trt_quant.signature.shapes import Range, ShapeRange
 
 # Beyond one prompt's images, an input grows only to this size, since scratch memory grows with it.
 _ROOMY_ELEMENTS = 2**25
+# Tiles of this size in all fill a GPU.
+_FEW_TILES_ELEMENTS = 2**22
 # A mask with this many rows and columns is still within TensorRT's limit on a tensor.
 _LONGEST_MASKED = 2**15
 
@@ -68,6 +70,20 @@ def input_ranges(samples: Sequence[Sample], max_length: int, max_batch: int) -> 
         )
         for name, axes in seen.items()
     }
+
+
+def with_few_tiles(inputs: dict[str, Input]) -> dict[str, Input]:
+    """Return narrower ranges, if only the number of tiles varies. They suit independent tiles."""
+    if any(len(one.max_shape) < 3 or one.shared_dims != ((0, "size_0"),) for one in inputs.values()):
+        return inputs
+    most = max(_FEW_TILES_ELEMENTS // max(math.prod(one.max_shape[1:]) for one in inputs.values()), 2)
+
+    def narrowed(one: Input) -> Input:
+        tiles, *rest = one.dimensions
+        shapes = ShapeRange.of([Range(*(min(count, most) for count in tiles)), *rest])
+        return Input(**vars(shapes), dtype=one.dtype, shared_dims=dict(one.shared_dims))
+
+    return {name: narrowed(one) for name, one in inputs.items()}
 
 
 def _roomy(axes: Sequence[tuple[int, ...]], sizes: tuple[int, ...]) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,4 +76,6 @@ def prompts_without_processor(model: Any) -> tuple[list[dict[str, Any]], int]:
         ids = torch.tensor([([token] * count + [int(token == 0)]) * images])
         pixels = torch.randn(images, *shape, generator=generator)
         prompts.append({"input_ids": ids, "attention_mask": torch.ones_like(ids), "pixel_values": pixels})
+        if "token_type_ids" in inspect.signature(model.forward).parameters:
+            prompts[-1]["token_type_ids"] = (ids == token).long()
     return prompts, count
