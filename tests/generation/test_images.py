@@ -1,13 +1,17 @@
 """Models that take images, each compared with transformers' own generation."""
 
 import functools
+import json
+import lzma
 import pickle
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import trt_quant
-from tests.helpers.language_models import build
+from tests.helpers.language_models import IDS, build
 from tests.helpers.support import assert_verified, decibels
 from tests.helpers.vision_language import (
     ARCHITECTURES,
@@ -17,6 +21,9 @@ from tests.helpers.vision_language import (
     picture,
     vision_language,
 )
+from trt_quant import CompiledModule, TrtQuantError, TrtQuantWarning
+from trt_quant.api.compiled import artifact_of
+from trt_quant.generation.images.chunks import chunk_edges
 
 # Between them they have several axes of positions, features for later layers, and attention within an image.
 _OFTEN = ("qwen3_vl", "gemma3")
@@ -97,3 +104,99 @@ def test_verify_covers_the_tower(architecture):
     verification = assert_verified(model, compiled, **inputs)
     assert not verification.indirect
     assert "image_embeddings" in [check.name for check in verification.others if check.kind == "images"]
+
+
+@pytest.mark.slow
+def test_texts_take_their_images_in_order():
+    model, processor, compiled = trio("qwen3_vl")
+    asked = [conversation(WIDE, "Hi"), conversation(TALL, "Ho"), conversation("Only words")]
+    expected = answers(model, processor, asked, 4)
+    assert expected[0] != answers(model, processor, [conversation(TALL, "Hi")], 4)[0]
+    assert compiled.generate(["Hi", "Ho"], 4, chat=True, images=[WIDE, TALL], simulate=True) == expected[:2]
+    texts = processor.apply_chat_template(asked, add_generation_prompt=True)
+    assert compiled.generate(texts, 4, images=[WIDE, TALL], simulate=True) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        (["a", "b", "c"], {"images": [WIDE, TALL]}, "0 placeholders for 2 images"),
+        (conversation(WIDE), {"images": [TALL]}, "0 placeholders for 1 images"),
+        (conversation(*[WIDE] * 20), {}, "the compiled length is 512"),
+        ({"input_ids": [[1]], "pixel_values_videos": torch.ones(1)}, {}, "not take `pixel_values_videos`"),
+        ([[1, 2]], {"pixel_values": torch.ones(4, 96)}, "fails on the prompt's images"),
+    ],
+)
+def test_what_it_refuses(prompts, options, message):
+    with pytest.raises(TrtQuantError, match=message):
+        trio("qwen3_vl")[2].generate(prompts, simulate=True, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("images.json", "class", "pipeline"),
+        ("processor/processor_config.json", "processor_class", "AutoModel"),
+    ],
+)
+def test_a_file_names_only_models_and_processors(name, key, value):
+    artifact = artifact_of(trio("gemma3")[2])
+    changed = json.dumps(json.loads(artifact.attachments[name]) | {key: value}).encode()
+    with pytest.raises(TrtQuantError, match=f"attachment {name} can't be read"):
+        CompiledModule(artifact.attach({name: changed})).generate(conversation(WIDE), simulate=True)
+
+
+@pytest.mark.slow
+def test_verify_finds_a_wrong_weight_on_the_host():
+    model, _, compiled = trio("qwen3_vl")
+    artifact = artifact_of(compiled)
+    weights = safetensors.torch.load(artifact.attachments["images.safetensors"])
+    weights["model.visual.pos_embed.weight"] *= -20
+    broken = CompiledModule(artifact.attach({"images.safetensors": safetensors.torch.save(weights)}))
+    verification = trt_quant.verify(model, broken, kwarg_inputs={"input_ids": IDS})
+    assert {check.kind for check in verification.others if not check.passed} == {"images"}
+
+
+@pytest.mark.slow
+def test_without_its_processor_it_is_compiled_for_text():
+    model, processor = vision_language("qwen2_vl")
+    with pytest.warns(TrtQuantWarning, match="takes no images: it has no processor"):
+        compiled = build(model, max_length=16)
+    assert torch.equal(compiled.generate(IDS, 4, simulate=True), model.generate(IDS, max_new_tokens=4))
+    with pytest.raises(TrtQuantError, match="takes no images: it has no processor"):
+        compiled.generate(**inputs_for(processor, [conversation(SMALL)]), simulate=True)
+
+
+@pytest.mark.parametrize(
+    ("ahead", "edges"),
+    [
+        ([[0, 0, 0, 0, 0, 0]], [0, 4, 6]),
+        ([[0, 0, 0, 2, 1, 0]], [0, 3, 6]),
+        ([[0, 2, 1, 0, 0, 0], [0, 0, 0, 2, 1, 0]], None),
+    ],
+)
+def test_a_chunk_ends_between_the_tokens_that_see_each_other(ahead, edges):
+    assert chunk_edges(6, 4, torch.tensor(ahead)[..., None]) == edges
+
+
+@pytest.mark.exhaustive
+def test_rows_whose_images_overlap_for_longer_than_a_chunk():
+    model, processor, compiled = trio("gemma3")
+    inputs = inputs_for(processor, [conversation("#" * count, *[SMALL] * 15, "?") for count in (1, 12)])
+    expected = model.generate(**inputs, max_new_tokens=3)
+    assert torch.equal(compiled.generate(**inputs, max_new_tokens=3, simulate=True), expected)
+
+
+def test_a_llava_of_format_2_still_generates_and_is_verified(tmp_path):
+    folder = Path(__file__).parent / "fixtures/llava-format-2"
+    (file := tmp_path / "m.trtq").write_bytes(lzma.decompress((folder / "model.trtq.xz").read_bytes()))
+    model, compiled = trt_quant.from_pretrained(folder), trt_quant.load(file)
+    processor = vision_language("llava")[1]
+    inputs = processor([WIDE], "<image>Bees", return_tensors="pt")
+    expected = model.generate(**inputs, max_new_tokens=4)
+    assert torch.equal(compiled.generate(**inputs, max_new_tokens=4, simulate=True), expected)
+    text = processor.decode(expected[0, -4:], skip_special_tokens=True)
+    assert compiled.generate("<image>Bees", 4, images=WIDE, simulate=True) == text
+    assert_verified(model, compiled, **inputs)

@@ -1,0 +1,67 @@
+"""Conversations with images, as prompts and as calibration data."""
+
+import base64
+import io
+
+import pytest
+import torch
+
+import trt_quant
+from tests.helpers.vision_language import conversation, inputs_for, picture, vision_language
+from trt_quant import TrtQuantError
+from trt_quant.data.calibration import batches_for
+from trt_quant.data.conversations import images_of, with_images_opened
+from trt_quant.data.image_prompts import process
+from trt_quant.data.text import BatchLimits
+
+IMAGE = picture(20, 12)
+
+
+def opened(*parts, spare=()):
+    return with_images_opened([{"role": "user", "content": list(parts)}], iter(spare))
+
+
+def test_each_way_to_name_an_image(tmp_path):
+    IMAGE.save(file := tmp_path / "a.png")
+    IMAGE.save(content := io.BytesIO(), "png")
+    encoded = base64.b64encode(content.getvalue()).decode()
+    sources = [{"image": IMAGE}, {"path": file}, {"url": str(file)}, {"base64": encoded}, {}]
+    parts = [{"type": "image", **one} for one in sources]
+    parts += [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}]
+    assert [one.tobytes() for one in images_of(opened(*parts, spare=[file]))] == [IMAGE.tobytes()] * 6
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"type": "image", "url": "https://example.invalid/a.png"}, "not downloaded"),
+        ({"type": "image", "image": ["https://example.invalid/a.png"]}, "is no image"),
+        ({"type": "video", "url": "a.mp4"}, "type 'video' can't be read"),
+        ({"type": "image"}, "names no image"),
+        ({"type": "image", "base64": "AAAA"}, "can't be read as an image"),
+        ("words", "no content that can be read"),
+    ],
+)
+def test_what_it_refuses(part, message):
+    with pytest.raises(TrtQuantError, match=message):
+        opened(part)
+
+
+def test_a_template_that_reads_only_parts_still_gets_the_text():
+    processor = vision_language("llava")[1]
+    processor.chat_template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    found = process(processor, [{"role": "user", "content": "Bees"}])
+    assert processor.decode(found["input_ids"][0]) == "Bees"
+
+
+def test_images_and_conversations_become_batches(tmp_path):
+    model, processor = vision_language("idefics3")
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    IMAGE.save(tmp_path / "a.png")
+    model, asked = trt_quant.from_pretrained(tmp_path / "model"), conversation(IMAGE, "Hi")
+    expected = inputs_for(processor, [asked])
+    for data in (tmp_path / "a.png", [IMAGE], [{"image": IMAGE, "label": 1}], [{"messages": asked}], [asked]):
+        (batch,) = batches_for(model, data, None, BatchLimits())
+        assert torch.equal(batch["pixel_values"], expected["pixel_values"])
+    assert torch.equal(batch["input_ids"], expected["input_ids"])
