@@ -143,6 +143,7 @@ def _fits(program: Program, device: torch.device) -> bool:
 def _as_program(model: Any, runner: LanguageModelRunner, name: str) -> nn.Module:
     """Wrap a language model as it was wrapped for compiling this program."""
     from trt_quant.generation.images.verifying import stage_module
+    from trt_quant.generation.inspection import inspect_model
     from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower
 
     kind, fits = (
@@ -158,4 +159,7 @@ def _as_program(model: Any, runner: LanguageModelRunner, name: str) -> nn.Module
         return stage_module(model, runner, name)
     if name != MAIN:
         return Encoder(model) if runner.encoder_specs else VisionTower(model)
-    return FixedStep(model, runner.max_length) if runner.description.has_fixed_cache else Step(model)
+    if not runner.description.has_fixed_cache:
+        return Step(model)
+    layers = inspect_model(model).layers if runner.has_states else ()
+    return FixedStep(model, runner.max_length, layers=layers)

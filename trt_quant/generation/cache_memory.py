@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from trt_quant.generation.kv_cache import FixedCache, make_buffers
+from trt_quant.generation.kv_cache import make_buffers
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Program
 
@@ -24,17 +24,17 @@ class CacheMemory:
         self._lock, self._is_lent = threading.RLock(), False
         self._last_stream: torch.cuda.Stream | None = None
 
-    def empty_cache(
-        self, program: Program, rows: int, device: torch.device, simulate: bool, context: Mapping[str, Any]
-    ) -> FixedCache:
-        """Return a cache that takes the place of the last one. The arguments are those of `FixedCache`."""
+    def empty_buffers(
+        self, program: Program, rows: int, device: torch.device, context: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Return `context` with the other buffers of a `FixedCache`, which takes the last one's place."""
         if len(self._buffers.get("cache_lengths", ())) < rows:
             self._buffers = {}  # Freed before the larger ones are made.
             # Tensors from inference mode could not be updated by a later call outside it.
             with torch.inference_mode(False):
                 self._buffers = make_buffers(program, rows, device, without=context)
         first_rows = pytree.tree_map(lambda tensor: tensor[:rows].zero_(), self._buffers)
-        return FixedCache(program, rows, device, simulate, {**first_rows, **context})
+        return {**first_rows, **context}
 
     @contextlib.contextmanager
     def lent(self, device: torch.device) -> Iterator[CacheMemory | None]:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from trt_quant.common.text import first_line
 from trt_quant.compiler.diagnostics.omissions import warn_of
 from trt_quant.compiler.diagnostics.reporting import join_reports
 from trt_quant.compiler.export.examples import make_examples
+from trt_quant.compiler.export.recurrences import SELECTIVE_SCAN
 from trt_quant.compiler.options import Options
 from trt_quant.compiler.pipeline import run_pipeline
 from trt_quant.data.example_inputs import check_length, default_length, longest_sequence
@@ -34,13 +35,17 @@ from trt_quant.generation.inspection import CacheLayout, inspect_model, mel_shap
 from trt_quant.generation.kv_cache import Past
 from trt_quant.generation.obstacles import check_fixed_step
 from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
-from trt_quant.generation.steps import Encoder, FixedStep, Step
+from trt_quant.generation.rotary import refills_at, switch_of
+from trt_quant.generation.steps import Encoder, FixedStep, Step, without_peft
 from trt_quant.runtime.artifact import ENCODER, Artifact, LanguageModel
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.shapes import Range
+from trt_quant.upstream.transformers_patches import kernels_of
 
 PREFILL_CHUNK = 256
 """The most tokens in one step. It bounds the scratch memory, and is enough to be compute-bound."""
+# Mamba's scan keeps a state for each token, which at 256 takes gigabytes and more time than the weights.
+_SCAN_CHUNK = 32
 
 
 class _Program(NamedTuple):
@@ -90,7 +95,14 @@ class LanguageModelCompiler:
         for_images = self._tower.usual_length if self._tower and not growing else 0
         self._batch, self._length = batch._replace(min=1), _checked_length(model, length, for_images)
         self._growing, self._key_lengths, self._dtype = growing, key_lengths, model.dtype
-        self._layout = inspect_model(model, self._length.max)
+        self._layout = inspect_model(model)
+        self._switch = switch_of(model, self._length.max)
+        if growing and self._layout.states:
+            raise TrtQuantError(
+                "a model with recurrent or convolution states has no growing cache",
+                where=type(model).__name__,
+                remedy="Leave growing_cache out.",
+            )
         if (window := self._layout.unused_window) and window < self._length.max:
             warn(
                 f"{type(model).__name__}'s config has a window of {window}, but its code applies none, and "
@@ -115,7 +127,7 @@ class LanguageModelCompiler:
         # Each program and each attempt reads the settings again.
         arguments = {name: list(one) if isinstance(one, Iterator) else one for name, one in arguments.items()}
         # The cache has the model's type, which quantizing may have changed.
-        layout = self._layout if model.dtype == self._dtype else inspect_model(model, self._length.max)
+        layout = self._layout if model.dtype == self._dtype else inspect_model(model)
         build = self._with_images if self._tower else self._with_either_cache
         artifact = build(model, layout, arguments)
         warn_of(artifact.report.left_out)
@@ -152,7 +164,7 @@ class LanguageModelCompiler:
             try:
                 return self._with_fixed_cache(model, layout, arguments)
             except (ExportError, EngineBuildError) as error:
-                if layout.cross:
+                if layout.cross or layout.states:
                     raise
                 reason = first_line(error)
         try:
@@ -171,6 +183,13 @@ class LanguageModelCompiler:
         return artifact
 
     def _with_growing_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
+        if self._switch:
+            raise TrtQuantError(
+                f"its rotary embedding (longrope) changes beyond {self._switch} tokens, which needs a "
+                "fixed cache",
+                where=type(model).__name__,
+                remedy=f"Ask for a max_length (--length) of at most {self._switch}.",
+            )
         # The opt shapes are those of decoding: one new token after a cache.
         batch, new, slots = self._batch, Range(1, 1, self._length.max), self._length._replace(min=1)
         past = Past(_integers(batch, slots), *(_resized(side, batch, slots) for side in layout[:2]))
@@ -182,7 +201,8 @@ class LanguageModelCompiler:
         self, model: Any, layout: CacheLayout, arguments: dict[str, Any], tower: Tower | None = None
     ) -> Artifact:
         batch, slots = self._batch, self._length.max
-        new = Range(1, 1, min(slots, max(PREFILL_CHUNK, tower.block if tower else 1)))
+        chunk = _SCAN_CHUNK if kernels_of(model, [SELECTIVE_SCAN]) else PREFILL_CHUNK
+        new = Range(1, 1, min(slots, max(chunk, tower.block if tower else 1)))
         encoder, from_encoder = (
             (None, tower.step_inputs(batch, new)) if tower else self._encoder(model, layout)
         )
@@ -195,13 +215,15 @@ class LanguageModelCompiler:
             "cache_lengths": Input.of_ranges((batch,), torch.int32),
             "cache_keys": _resized(layout.keys, batch, each),
             "cache_values": _resized(layout.values, batch, each),
+            **({"cache_states": _resized(layout.states, batch)} if layout.states else {}),
+            **({"is_long": Input.of_ranges((batch,), torch.bool)} if self._switch else {}),
             **from_encoder,
         }
         # A decoder's rows all start from one token, and grow together.
         check = functools.partial(
             check_fixed_step, slots=slots, has_unequal_rows=batch.max > 1 and not layout.cross
         )
-        step = FixedStep(model, slots, self._key_lengths)
+        step = FixedStep(model, slots, self._key_lengths, layout.layers)
         artifact = _compile(_Program(step, inputs, ("input_ids", "logit_indices"), check), arguments)
         if encoder is not None:
             artifact = _with_program(artifact, ENCODER, _compile(encoder, arguments))
@@ -213,6 +235,8 @@ class LanguageModelCompiler:
             has_windows=any(window and window < slots for window in layout.windows),
             key_lengths=self._key_lengths,
             max_length=slots,
+            rotary_switch=self._switch,
+            refills_at_switch=self._switch is not None and refills_at(without_peft(model), self._switch),
             **(tower.description if tower else {}),
         )
         if tower is not None:
@@ -259,7 +283,7 @@ def _integers(*sizes: Range | int) -> Any:
     return Input.of_ranges(sizes, torch.int64)
 
 
-def _resized(seen: list[Input], batch: Range, slots: Range | list[int] | None = None) -> Any:
+def _resized(seen: Sequence[Input], batch: Range, slots: Range | list[int] | None = None) -> Any:
     """Return the specs ``[batch, heads, slots, head size]`` with this batch, and these slots if given."""
     each: Any = slots if isinstance(slots, list) else itertools.repeat(slots)
     return [

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from transformers import DynamicCache
 
-from trt_quant.generation.inspection import inspect_model
+from trt_quant.generation.inspection import CacheLayout, inspect_model
 from trt_quant.generation.kv_cache import IMAGE_INPUTS, specs_of
 from trt_quant.generation.runner import LanguageModelRunner
+from trt_quant.generation.states import Layer, continuing, load_states, stored_states
 from trt_quant.generation.steps import Step
 from trt_quant.report.verification import LayerCheck
 from trt_quant.runtime.artifact import MAIN
@@ -37,15 +38,17 @@ _SIDES = ("keys", "values")
 class _WithOwnCache(Step):
     """Takes a step's arguments, and moves the cached tokens to transformers' cache, padded on the left."""
 
-    def __init__(self, model: nn.Module, has_windows: bool) -> None:
+    def __init__(self, model: nn.Module, layout: CacheLayout) -> None:
         super().__init__(model)
+        self._layers = layout.layers or [Layer(has_keys=True)] * len(layout.keys)
         # With a config, the cache would drop tokens even for a window that the model never applies.
-        self._cache_config = self.config if has_windows else None
+        self._cache_config = self.config if any(layout.windows) or layout.states else None
 
     def forward(self, **arguments: Any) -> dict[str, Any]:  # type: ignore[override]
         is_fixed = "cache_lengths" in arguments
         given = [arguments.pop(f"{'cache' if is_fixed else 'past'}_{side}") for side in _SIDES]
         ids = arguments["input_ids"]
+        states, _ = arguments.pop("cache_states", ()), arguments.pop("is_long", None)
         # With no mask, the attention of a model such as PaliGemma is not causal.
         masks = contextlib.nullcontext() if arguments.pop("sees_ahead", None) is None else with_every_mask()
         if is_fixed:
@@ -57,23 +60,29 @@ class _WithOwnCache(Step):
             past = pytree.tree_map(lambda one: one[:, :, 1:], given)
             mask = torch.cat([arguments.pop("past_mask")[:, 1:], arguments.pop("attention_mask")], 1)
         cache: Any = DynamicCache(config=self._cache_config)
-        for index, pair in enumerate(zip(*past, strict=True) if mask.shape[1] > ids.shape[1] else ()):
-            cache.update(*pair, index)
+        attending = [index for index, layer in enumerate(self._layers) if layer.has_keys]
+        if mask.shape[1] > ids.shape[1]:
+            for index, *pair in zip(attending, *past, strict=True):
+                cache.update(*pair, index)
+            if states:
+                load_states(cache, self._layers, states)
         results, update = [list(side) for side in given], cache.update
 
         def update_ours_too(keys: Tensor, values: Tensor, index: int, *rest: Any, **options: Any) -> Any:
+            at = attending.index(index)
             for side, new in zip(results, (keys, values), strict=True):
                 if is_fixed:
-                    places = _slots(side[index], lengths + torch.arange(ids.shape[1], device=ids.device))
-                    side[index] = side[index].scatter(2, places, new)
+                    places = _slots(side[at], lengths + torch.arange(ids.shape[1], device=ids.device))
+                    side[at] = side[at].scatter(2, places, new)
                 else:
-                    side[index] = torch.cat([side[index], new], 2)
+                    side[at] = torch.cat([side[at], new], 2)
             return update(keys, values, index, *rest, **options)
 
         cache.update = update_ours_too
-        with masks:
-            logits = self.logits(cache, mask, **arguments)
-        return {"logits": logits, **dict(zip(_SIDES, results, strict=True))}
+        with masks, continuing(self, cache):
+            logits = self.logits(cache, mask if attending else None, **arguments)
+        output = {"logits": logits, **dict(zip(_SIDES, results, strict=True))}
+        return output | ({"states": stored_states(cache, self._layers)} if states else {})
 
 
 def _slots(cache: Tensor, positions: Tensor) -> Tensor:
@@ -90,8 +99,8 @@ def check_decoding(
     `step` is the module that was exported, and `given` has arguments for it, whose first row is used.
     """
     artifact = runner.artifact.replace(programs={MAIN: runner.artifact.main})
-    windows = inspect_model(model, runner.max_length).windows
-    reference, steps = _WithOwnCache(model, any(windows)), _Steps(runner, given, windows)
+    layout = inspect_model(model)
+    reference, steps = _WithOwnCache(model, layout), _Steps(runner, given, layout.windows)
     roundings = Roundings.of(artifact)
     first = steps.prefill([0])
     every = {probe for engine in artifact.engines for probe in engine.probes}
@@ -136,11 +145,19 @@ class _Steps:
             [torch.ones(1, spec.max_shape[1], 1, spec.max_shape[3]) for spec in self._specs_of(side)]
             for side in _SIDES
         ]
+        self._states = [
+            torch.zeros(1, *spec.max_shape[1:], dtype=spec.dtype)
+            for spec in self._specs.get("cache_states", ())
+        ]
 
     def edges(self) -> list[list[int]]:
         """Return the rows' lengths, batch by batch, from which the steps cross an edge or reach the end."""
         runner, slots = self._runner, {spec.max_shape[2] for spec in self._specs_of("keys")}
-        edges = {self._chunk, *slots, *filter(None, self._windows.values())}
+        edges = {
+            self._chunk,
+            *slots,
+            *filter(None, (*self._windows.values(), runner.description.rotary_switch)),
+        }
         last = runner.max_length - self._count - 1
         lengths = sorted({min(max(edge - self._count // 2, 1), last) for edge in edges})
         rows = 1 if runner.encoder_specs else min(runner.max_batch, _MOST_ROWS)
@@ -150,7 +167,8 @@ class _Steps:
         return [[min(1, last), *lengths[at : at + rows - 1]] for at in range(0, len(lengths), rows - 1)]
 
     def learn_from(self, output: Mapping[str, Any]) -> None:
-        """Take the keys and values that a prefill of an empty cache gave."""
+        """Take the keys, values and states that a prefill of an empty cache gave."""
+        self._states = [one.cpu() for one in output.get("states", ())]
         start = 0 if self._is_fixed else 1
         self._tokens = [
             [one[:, :, start : start + self._count].cpu() for one in output[side]] for side in _SIDES
@@ -169,6 +187,10 @@ class _Steps:
                 self._filled(tokens, counts, spec, self._windows.get(index), side)
                 for index, (tokens, spec) in enumerate(zip(layers, specs, strict=True))
             ]
+        if self._states:
+            # Each row has its own, so that one which reads another's shows.
+            shares = torch.linspace(1, 0.5, len(lengths)).view(-1, 1, 1, 1)
+            arguments["cache_states"] = [(one * shares).to(one.dtype).contiguous() for one in self._states]
         return arguments
 
     def decode(self, before: Mapping[str, Any], output: Mapping[str, Any]) -> dict[str, Any]:
@@ -178,7 +200,8 @@ class _Steps:
             arguments["cache_lengths"] = before["cache_lengths"] + self._count
         else:
             arguments["past_mask"] = torch.cat([before["past_mask"], before["attention_mask"]], 1)
-        return arguments | {f"{self._prefix}_{side}": [one.cpu() for one in output[side]] for side in _SIDES}
+        kept = (name for name in output if name != "logits")
+        return arguments | {f"{self._prefix}_{name}": [one.cpu() for one in output[name]] for name in kept}
 
     def _new_tokens(self, lengths: Tensor, count: int) -> dict[str, Any]:
         positions = lengths + torch.arange(count)
@@ -190,6 +213,9 @@ class _Steps:
                 arguments[name] = pytree.tree_map(lambda each: each[0, positions % each.shape[1]], one)
             elif name.startswith("cross_"):
                 arguments[name] = one
+        if switch := self._runner.description.rotary_switch:
+            # The model's own rotary embedding switches for all rows at once.
+            arguments["is_long"] = (positions.max() >= switch).repeat(len(positions))
         return arguments | ({} if self._is_fixed else {"attention_mask": torch.ones_like(positions)})
 
     def _filled(self, tokens: Tensor, lengths: Tensor, spec: Any, window: int | None, side: str) -> Tensor:

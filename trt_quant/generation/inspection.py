@@ -20,13 +20,19 @@ from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.kv_cache import Past, count_positions
-from trt_quant.generation.steps import FixedStep, Step, without_peft
+from trt_quant.generation.states import Layer, has_states, layers_of, load_states, stored_states
+from trt_quant.generation.steps import FixedStep, Step, cache_argument, keys_and_values, without_peft
 from trt_quant.signature.inputs import Input
 from trt_quant.upstream.transformers_patches import masks_from
 
 _PLAIN_ENGINE = "For an engine without a cache, use trt_quant.compile, or --no-cache on the command line."
 
-_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_LAYER_TYPES = (
+    *("full_attention", "sliding_attention", "chunked_attention"),
+    *("linear_attention", "conv", "hybrid", "hybrid_sliding", "moe", "mlp"),
+)
+_OWN_STATE = "it keeps a state outside of transformers' cache"
+_KEPT = ("keys", "values", "states")
 _CROSS = ("cross_keys", "cross_values")
 # The short row comes first, so that a model which gives the first row's length to all shows.
 _MASK = ((0, 1, 1), (1, 1, 1))
@@ -34,6 +40,8 @@ _MASK = ((0, 1, 1), (1, 1, 1))
 _TRIAL_SLOTS = 8
 # Quantization noise stays far above this SQNR. A wrong mask or position does not.
 _TRIAL_DB = 15.0
+# For two runs of the same arithmetic.
+_SAME_DB = 40.0
 
 
 class CacheLayout(NamedTuple):
@@ -45,6 +53,8 @@ class CacheLayout(NamedTuple):
         windows: For each layer, the window that its attention is masked to. None is full attention.
         unused_window: A window that the config names, and no mask applies.
         cross: An encoder-decoder's cross-attention keys and values, by the step's names for them.
+        layers: For a model with states, what each layer holds. The other lists skip those without keys.
+        states: Its recurrent and convolution states, layer by layer.
     """
 
     keys: list[Input]
@@ -54,17 +64,20 @@ class CacheLayout(NamedTuple):
     windows: Sequence[int | None] = ()
     unused_window: int | None = None
     cross: Mapping[str, list[Input]] = {}
+    layers: Sequence[Layer] = ()
+    states: Sequence[Input] = ()
 
 
-def inspect_model(model: Any, max_length: int) -> CacheLayout:
+def inspect_model(model: Any) -> CacheLayout:
     """Run the model, and check that our step reproduces it. Raise if it can't be compiled with a cache."""
     if is_causal := is_causal_model(model):
         _check_config(model)
-        _check_rotations(model, max_length)
     ids = torch.arange(3, 9, device=device_of(model) or CPU).view(2, 3) % vocabulary_of(model)
     try:
         with runnable(model), torch.random.fork_rng(devices=[]):
-            return _inspect_causal(model, ids) if is_causal else _inspect_decoder(model, ids)
+            if not is_causal:
+                return _inspect_decoder(model, ids)
+            return _inspect_hybrid(model, ids) if has_states(model) else _inspect_causal(model, ids)
     except TrtQuantError:
         raise
     except Exception as error:  # A model's code may raise anything.
@@ -73,21 +86,10 @@ def inspect_model(model: Any, max_length: int) -> CacheLayout:
 
 def _inspect_causal(model: Any, ids: Tensor) -> CacheLayout:
     mask, own = torch.tensor(_MASK, device=ids.device), DynamicCache()
-    masked_to: set[int | None] = set()
-
-    def note_window(original: Callable[..., Any], _: bool, **asked: Any) -> Any:
-        masked_to.add(asked.get("local_size"))
-        return original(**asked)
-
-    with masks_from(note_window):
-        model(input_ids=ids, attention_mask=mask, past_key_values=own, use_cache=True)
+    windows, unused = _windows(model, ids, mask, own)
     if not own.layers or any(getattr(layer.keys, "ndim", 0) != 4 for layer in own.layers):
         raise _refusal(model, "it does not keep keys and values for each layer")
     keys, values = _specs(own)
-    # A config may name a window that the model never applies.
-    stated = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers]
-    windows = [one if one in masked_to else None for one in [*stated, *[None] * len(keys)][: len(keys)]]
-    unused = next((one for one in stated if one and one not in masked_to), None)
     past = Past.empty(len(ids), keys, values, ids.device)
     # The first layer's keys depend on the tokens and positions alone, so quantization noise does not affect
     # this.
@@ -100,6 +102,60 @@ def _inspect_causal(model: Any, ids: Tensor) -> CacheLayout:
     raise _refusal(model, "it computes position ids in a non-standard way")
 
 
+def _windows(model: Any, ids: Tensor, mask: Tensor, own: Any) -> tuple[list[int | None], int | None]:
+    """Fill the cache `own`. Return each attention's window, and one of the config that no mask applies."""
+    masked_to: set[int | None] = set()
+
+    def note_window(original: Callable[..., Any], _: bool, **asked: Any) -> Any:
+        masked_to.add(asked.get("local_size"))
+        return original(**asked)
+
+    with masks_from(note_window):
+        _logits(model, own, input_ids=ids, attention_mask=mask)
+    stated = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers]
+    each = zip(layers_of(model, own), itertools.chain(stated, itertools.repeat(None)), strict=False)
+    windows = [one if one in masked_to else None for layer, one in each if layer.has_keys]
+    return windows, next((one for one in stated if one and one not in masked_to), None)
+
+
+def _logits(model: Any, cache: Any, **arguments: Any) -> Tensor:
+    name = cache_argument(inspect.signature(without_peft(model).forward).parameters)
+    return model(**arguments, **{name: cache}, use_cache=True).logits
+
+
+def _inspect_hybrid(model: Any, ids: Tensor) -> CacheLayout:
+    """Inspect a model with states, which has no growing cache to fall back on."""
+    mask = torch.tensor(_MASK, device=ids.device)
+    own, padded, counted, zeroed = (DynamicCache(config=model.config) for _ in range(4))
+    windows, unused = _windows(model, ids, mask, padded)
+    expected = _logits(model, own, input_ids=ids)
+    layers, (keys, values) = layers_of(model, own), _specs(own)
+    if not any(layer.states for layer in layers) or any(len(one.max_shape) != 4 for one in keys):
+        raise _refusal(model, _OWN_STATE)
+    zeros = [torch.zeros_like(one) for one in stored_states(own, layers)]
+    load_states(zeroed, layers, zeros)
+    if not _agrees(expected, _logits(model, zeroed, input_ids=ids), _SAME_DB):
+        raise _refusal(model, "its states do not start from zeros")
+    step, rows = FixedStep(model, _TRIAL_SLOTS, layers=layers), []
+    empty = [[one[:1, :, :0] for one in side] for side in keys_and_values(own)]
+    for row, count in enumerate((1, 2)):
+        arguments = _step_arguments(ids[row : row + 1, :count], ids.new_zeros(1), empty)
+        rows.append(step(**arguments, cache_states=[one[:1] for one in zeros]))
+    before = {name: [*map(torch.cat, zip(*(row[name] for row in rows), strict=True))] for name in _KEPT}
+    arguments = _step_arguments(
+        ids[:, 1:].diag()[:, None], mask.sum(1) - 1, [before["keys"], before["values"]]
+    )
+    found = step(**arguments, cache_states=before["states"])["logits"]
+    if not _agrees(expected[[0, 1], [1, 2]], found[:, 0]):
+        raise _refusal(model, "it computes its masks, position ids or states in a non-standard way")
+    skips_padding = False
+    if step.accepts("position_ids"):
+        _logits(model, counted, input_ids=ids, attention_mask=mask, position_ids=count_positions(mask, True))
+        skips_padding = all(map(torch.equal, keys_and_values(counted)[0], keys_and_values(padded)[0]))
+    states = [Input(one.shape, dtype=one.dtype) for one in zeros]
+    return CacheLayout(keys, values, skips_padding, None, windows, unused, {}, layers, states)
+
+
 def _why_not_fixed(model: Any, ids: Tensor, mask: Tensor) -> str | None:
     """Decode one token for rows of unequal lengths with a fixed cache, and compare with the model.
 
@@ -109,8 +165,10 @@ def _why_not_fixed(model: Any, ids: Tensor, mask: Tensor) -> str | None:
     given = {"position_ids": count_positions(mask, skip_padding=True)} if step.accepts("position_ids") else {}
     try:
         expected = model(input_ids=ids, attention_mask=mask, past_key_values=own, use_cache=True, **given)
-        before = [[torch.stack([one[0, :, 1:], one[1, :, :2]]) for one in side] for side in _tensors(own)]
-        result = step(**_last_token(ids, mask.sum(1) - 1, before))
+        before = [
+            [torch.stack([one[0, :, 1:], one[1, :, :2]]) for one in side] for side in keys_and_values(own)
+        ]
+        result = step(**_step_arguments(ids[:, -1:], mask.sum(1) - 1, before))
     except Exception as error:  # A model's code may raise anything.
         return _fails(error)
     found, wanted = result["keys"][0][0, :, 1], own.layers[0].keys[0, :, 2]
@@ -127,9 +185,9 @@ def _inspect_decoder(model: Any, ids: Tensor) -> CacheLayout:
     if model.main_input_name != "input_ids":
         source = {"input_features": torch.randn(len(ids), *mel_shape(model)).to(ids.device, model.dtype)}
     expected = model(**source, decoder_input_ids=ids, past_key_values=own, use_cache=True)
-    before = [[one[:, :, :2] for one in side] for side in _tensors(own.self_attention_cache)]
-    cross = dict(zip(_CROSS, _tensors(own.cross_attention_cache), strict=True))
-    arguments = _last_token(ids, ids.new_full((len(ids),), 2), before)
+    before = [[one[:, :, :2] for one in side] for side in keys_and_values(own.self_attention_cache)]
+    cross = dict(zip(_CROSS, keys_and_values(own.cross_attention_cache), strict=True))
+    arguments = _step_arguments(ids[:, -1:], ids.new_full((len(ids),), 2), before)
     result = FixedStep(model, _TRIAL_SLOTS)(**arguments, **cross, cross_mask=source.get("attention_mask"))
     if not _agrees(expected.logits[:, -1:], result["logits"]):
         raise _refusal(model, "its decoder computes its masks or position ids in a non-standard way")
@@ -156,26 +214,9 @@ def _check_config(model: Any) -> None:
         raise _refusal(model, f"it has {', '.join(others)} layers")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise _refusal(model, "its PEFT adapter puts learnt tokens before the prompt")
-    if "past_key_values" not in inspect.signature(without_peft(model).forward).parameters:
-        raise _refusal(model, "it keeps a state of another kind than keys and values")
-
-
-def _check_rotations(model: Any, max_length: int) -> None:
-    """RoPE scaling that depends on the length would invalidate the cached keys."""
-    for module in model.modules():
-        kinds = getattr(module, "rope_type", None)
-        for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
-            if kind == "dynamic":
-                raise _refusal(model, "its rotary embedding (dynamic) changes with the length")
-            if kind == "longrope":
-                parameters = module.config.rope_parameters
-                limit = parameters.get(layer_type, parameters)["original_max_position_embeddings"]
-                if max_length > limit:
-                    raise TrtQuantError(
-                        f"its rotary embedding (longrope) changes beyond {limit} tokens",
-                        where=type(model).__name__,
-                        remedy=f"Ask for a max_length (--length) of at most {limit}. {_PLAIN_ENGINE}",
-                    )
+    accepted = inspect.signature(without_peft(model).forward).parameters
+    if cache_argument(accepted) not in accepted:
+        raise _refusal(model, "its forward takes no cache of transformers")
 
 
 @contextlib.contextmanager
@@ -221,7 +262,7 @@ def _refusal(model: nn.Module, reason: str) -> TrtQuantError:
     )
 
 
-def _last_token(ids: Tensor, lengths: Tensor, before: list[list[Tensor]]) -> dict[str, Any]:
+def _step_arguments(ids: Tensor, lengths: Tensor, before: list[list[Tensor]]) -> dict[str, Any]:
     keys, values = before
 
     def padded(side: list[Tensor]) -> list[Tensor]:
@@ -229,8 +270,8 @@ def _last_token(ids: Tensor, lengths: Tensor, before: list[list[Tensor]]) -> dic
         return [nn.functional.pad(one, (0, 0, 0, _TRIAL_SLOTS - one.shape[2]), value=9.0) for one in side]
 
     return {
-        "input_ids": ids[:, -1:],
-        "position_ids": lengths[:, None],
+        "input_ids": ids,
+        "position_ids": lengths[:, None] + torch.arange(ids.shape[1], device=ids.device),
         "logit_indices": ids.new_zeros(1),
         "cache_lengths": lengths.int(),
         "cache_keys": padded(keys),
@@ -238,15 +279,11 @@ def _last_token(ids: Tensor, lengths: Tensor, before: list[list[Tensor]]) -> dic
     }
 
 
-def _tensors(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
-    return [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
-
-
 def _specs(cache: Any) -> tuple[list[Input], list[Input]]:
-    keys, values = ([Input(one.shape, dtype=one.dtype) for one in side] for side in _tensors(cache))
+    keys, values = ([Input(one.shape, dtype=one.dtype) for one in side] for side in keys_and_values(cache))
     return keys, values
 
 
-def _agrees(expected: Tensor, actual: Tensor) -> bool:
+def _agrees(expected: Tensor, actual: Tensor, decibels: float = _TRIAL_DB) -> bool:
     expected, actual = (one.float() - one.float().mean(-1, keepdim=True) for one in (expected, actual))
-    return bool((expected - actual).norm() <= expected.norm() * 10 ** (-_TRIAL_DB / 20))
+    return bool((expected - actual).norm() <= expected.norm() * 10 ** (-decibels / 20))

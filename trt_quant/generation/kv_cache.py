@@ -16,6 +16,8 @@ from trt_quant.runtime.program import Program
 
 IMAGE_INPUTS = ("image_embeddings", "is_image", "position_offsets", "sees_ahead", "decoder_inputs")
 """The step's arguments that images add. Each is ``[batch, tokens, ...]``, and all zeros for plain text."""
+UPDATED = ("cache_keys", "cache_values", "cache_states")
+"""The arguments that a step with a fixed cache updates, in the order of its results."""
 
 
 class Past(NamedTuple):
@@ -128,6 +130,9 @@ class FixedCache:
         With `every_logit` it returns those of all tokens, with zeros for the masked ones.
         """
         is_kept = mask.bool().cpu()
+        # Padding must not reach a state.
+        if "cache_states" in self._buffers and len(is_kept.sum(1).unique()) > 1:
+            return self._prefill_apart((ids, mask, positions, images), every_logit)
         lengths, order = is_kept.sum(1), is_kept.logical_not().byte().argsort(dim=1, stable=True)
         width = max(int(lengths.max()), 1)
         positions = count_positions(mask, skip_padding=True) if positions is None else positions
@@ -177,7 +182,7 @@ class FixedCache:
         return logits
 
     def undo(self) -> None:
-        """Forget the last `decode`."""
+        """Give back the slots of the last `decode`, so that it can be timed again. States keep its token."""
         self._buffers["cache_lengths"].sub_(1)
         self._buffers["position_ids"].sub_(1)
 
@@ -191,6 +196,8 @@ class FixedCache:
         length = int(self._buffers["cache_lengths"].max())
         for tensor in (*self._buffers["cache_keys"], *self._buffers["cache_values"]):
             tensor[:, :, :length] = tensor[:, :, :length][rows]
+        for state in self._buffers.get("cache_states", ()):
+            state.copy_(state[rows])
         for name in ("cache_lengths", "position_ids"):
             self._buffers[name].copy_(self._buffers[name][rows])
 
@@ -206,7 +213,7 @@ class FixedCache:
 
     def _launcher(self, arguments: Mapping[str, Any], wanted: Tensor) -> Callable[[], Tensor]:
         """Return a function that runs the step on these tensors, and returns the logits."""
-        program, caches = self._program, (*arguments["cache_keys"], *arguments["cache_values"])
+        program, caches = self._program, [one for name in UPDATED for one in arguments.get(name, ())]
         inputs = program.signature.flatten((), {**arguments, "logit_indices": wanted.to(self._device)})
         run = program.launcher(inputs, self._device, self._simulate)
         if sum(len(engine.aliases) for engine in program.engines) == len(caches):

@@ -20,6 +20,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.generation.cache_memory import CacheMemory, kept_memory
 from trt_quant.generation.kv_cache import Cache, FixedCache, GrowingCache, count_positions, specs_of
 from trt_quant.generation.preprocessors import unpack_tokenizer
+from trt_quant.generation.switching_cache import SwitchingCache
 from trt_quant.runtime.artifact import ENCODER, IMAGES, Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Program
@@ -82,7 +83,7 @@ class LanguageModelRunner:
         elif self.description.has_fixed_cache:
             self.max_length = specs["cache_keys"][0].max_shape[2]
         self.encoder_specs = specs_of(artifact.programs[ENCODER]) if "cross_keys" in specs else {}
-        self._reads_cross_mask = "cross_mask" in specs
+        self._reads_cross_mask, self.has_states = "cross_mask" in specs, "cache_states" in specs
 
         def like_tokens(name: str) -> TensorSpec:
             symbols = (tokens.symbols[0], "tokens")
@@ -162,8 +163,13 @@ class LanguageModelRunner:
             return GrowingCache(step, rows, device, simulate)
         if not simulate:
             self._warn_of_key_lengths()
-        make = FixedCache if memory is None else memory.empty_cache
-        return make(step, rows, device, simulate, context.cross if context else {})
+        given = context.cross if context else {}
+        if memory is not None:
+            given = memory.empty_buffers(step, rows, device, given)
+        if switch := self.description.rotary_switch:
+            refills = self.description.refills_at_switch
+            return SwitchingCache(step, rows, device, simulate, given, switch=switch, refills=refills)
+        return FixedCache(step, rows, device, simulate, given)
 
     def _warn_of_key_lengths(self) -> None:
         asked, file, engines = (
@@ -201,6 +207,12 @@ class LanguageModelRunner:
                 "it masks tokens between others, which a sliding window would count but a fixed cache drops",
                 where="input 'attention_mask'",
                 remedy="Pad only at the ends, or compile with growing_cache=True (--growing-cache).",
+            )
+        if self.has_states and int(runs.max()) > 1:
+            raise TrtQuantError(
+                "it masks tokens between others, which would still decay the model's states",
+                where="input 'attention_mask'",
+                remedy="Pad only at the ends.",
             )
         context = context.for_rows(len(ids))
         cache: Any = self.new_cache(len(ids), simulate, context, [ids], memory)
@@ -349,6 +361,10 @@ class LanguageModelRunner:
         for spec in (spec for spec in self._specs.values() if spec.name in given):
             spec.check(given[spec.name], sizes)
         check_indices(name, ids, self.description.vocabulary)
+        if "position_ids" in given and (rows := self.artifact.main.signature.table_rows.get("position_ids")):
+            check_indices("position_ids", given["position_ids"], rows)
+        elif "position_ids" in given and self.description.rotary_switch:
+            check_indices("position_ids", given["position_ids"], self.max_length)
         if "attention_mask" in optional:
             given.setdefault("attention_mask", torch.ones_like(given["input_ids"]))
         if "position_ids" in optional:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from trt_quant.detection.borrowing import unwrap
-from trt_quant.generation.fixed_layers import FixedLayer, make_mask
+from trt_quant.generation.fixed_layers import make_mask
 from trt_quant.generation.images.splicing import splicing
+from trt_quant.generation.rotary import RotaryTables
+from trt_quant.generation.states import Layer, StepCache, continuing
 from trt_quant.upstream.transformers_patches import masks_from
 
 
@@ -61,7 +64,7 @@ class Step(nn.Module):
     def logits(
         self,
         cache: Cache,
-        mask: Tensor,
+        mask: Tensor | None,
         input_ids: Tensor,
         position_ids: Tensor,
         logit_indices: Tensor,
@@ -78,7 +81,11 @@ class Step(nn.Module):
             arguments = self._for_a_decoder(cache, cross_keys, cross_values, cross_mask)
             arguments |= {"decoder_input_ids": input_ids, "decoder_attention_mask": mask}
         else:
-            arguments = {"input_ids": input_ids, "attention_mask": mask, "past_key_values": cache}
+            arguments = {
+                "input_ids": input_ids,
+                "attention_mask": mask,
+                cache_argument(self._accepted): cache,
+            }
         optional = {
             "decoder_position_ids" if cross_keys else "position_ids": position_ids,
             "logits_to_keep": logit_indices,
@@ -127,17 +134,28 @@ class Step(nn.Module):
         return cache
 
 
+def cache_argument(accepted: Container[str]) -> str:
+    """Return the model's name for its cache. Those without attention have another."""
+    return "cache_params" if "cache_params" in accepted else "past_key_values"
+
+
 def without_peft(model: Any) -> Any:
     """Return the model of transformers inside PEFT's wrapper, which forwards its keyword arguments."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 class FixedStep(Step):
-    """The step of a causal model or of a decoder. `docs/language-models.md` describes its arguments."""
+    """The step of a causal model or of a decoder. `docs/language-models.md` describes its arguments.
 
-    def __init__(self, model: Any, max_length: int, key_lengths: bool = False) -> None:
+    Without `layers`, each has keys and values and no state.
+    """
+
+    def __init__(
+        self, model: Any, max_length: int, key_lengths: bool = False, layers: Sequence[Layer] = ()
+    ) -> None:
         super().__init__(model)
-        self._max_length, self._key_lengths = max_length, key_lengths
+        self._max_length, self._key_lengths, self._layers = max_length, key_lengths, layers
+        self._rotations = RotaryTables(model, max_length)
 
     def forward(  # type: ignore[override]
         self,
@@ -147,6 +165,8 @@ class FixedStep(Step):
         cache_lengths: Tensor,
         cache_keys: list[Tensor],
         cache_values: list[Tensor],
+        cache_states: Sequence[Tensor] = (),
+        is_long: Tensor | None = None,
         cross_keys: list[Tensor] | None = None,
         cross_values: list[Tensor] | None = None,
         cross_mask: Tensor | None = None,
@@ -162,28 +182,34 @@ class FixedStep(Step):
         images = {name: one for name, one in images.items() if one is not None}
         for_each_token = [position_ids, sees_ahead, *pytree.tree_leaves(images)]
         _tie(0, input_ids, cache_lengths, *cache_keys, *cache_values, *crossing, *for_each_token, cross_mask)
+        _tie(0, input_ids, is_long, *cache_states)
         _tie(1, input_ids, *for_each_token)
         if crossing:
             _tie(2, *crossing)
-        pairs = zip(cache_keys, cache_values, strict=True)
-        cache = Cache(layers=[FixedLayer(*pair, cache_lengths, self._max_length) for pair in pairs])
+        layers = self._layers or [Layer(has_keys=True)] * len(cache_keys)
+        cache = StepCache(layers, cache_keys, cache_values, cache_states, cache_lengths, self._max_length)
         # Some models take the number of slots from this mask. What it hides is up to `make_mask`.
-        every_slot = input_ids.new_ones(input_ids.shape[0], self._max_length)
+        every_slot = None if cache_states else input_ids.new_ones(input_ids.shape[0], self._max_length)
         context = cross_keys, cross_values, cross_mask
         masks = functools.partial(make_mask, cache_lengths, self._max_length, self._key_lengths, sees_ahead)
-        with masks_from(masks):
+        # With two slots prefill would have one length, which TensorRT would then fix for decoding too.
+        recurrences = continuing(self, cache, two_forms=self._max_length > 2)
+        with masks_from(masks), recurrences, self._rotations.in_use(is_long):
             logits = self.logits(
                 cache, every_slot, input_ids, position_ids, logit_indices, *context, **images
             )
-        return _outputs(logits, cache)
+        return _outputs(logits, cache) | ({"states": cache.states()} if cache_states else {})
 
 
 def _outputs(logits: Tensor, cache: Any) -> dict[str, Any]:
-    return {
-        "logits": logits,
-        "keys": [layer.keys for layer in cache.layers],
-        "values": [layer.values for layer in cache.layers],
-    }
+    keys, values = keys_and_values(cache)
+    return {"logits": logits, "keys": keys, "values": values}
+
+
+def keys_and_values(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Return those of the layers that have them."""
+    layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    return [layer.keys for layer in layers], [layer.values for layer in layers]
 
 
 def _tie(axis: int, first: Tensor, *others: Tensor | None) -> None:

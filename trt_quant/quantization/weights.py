@@ -27,6 +27,7 @@ from trt_quant.formats import PackedWeight, attach_weight
 from trt_quant.formats.attach import add_placeholders
 from trt_quant.ir.graph import clean_path
 from trt_quant.quantization.blocks import find_blocks
+from trt_quant.quantization.recurrent import find_recurrent_gates
 from trt_quant.quantization.routers import find_routers
 from trt_quant.targets import limits
 
@@ -46,7 +47,7 @@ class Weight:
         transposed: Whether its inputs come first, as in GPT-2's ``Conv1D``.
         layers: The paths of the holders that multiply their first argument by it.
         is_head: Whether it computes the model's logits or other final output.
-        is_router: Whether it chooses among experts.
+        is_gate: Whether it chooses among experts, or steers a recurrence.
         is_adapted: Whether PEFT adds an adapter to the parameter itself, which must then stay one.
         is_ignored: Whether the user wants it in float.
     """
@@ -60,13 +61,13 @@ class Weight:
     layers: tuple[str, ...] = ()
     is_head: bool = False
     groups: int = 1
-    is_router: bool = False
+    is_gate: bool = False
     is_adapted: bool = False
     is_ignored: bool = False
 
     @property
     def stays_float(self) -> bool:
-        return self.is_router or self.is_adapted or self.is_ignored
+        return self.is_gate or self.is_adapted or self.is_ignored
 
     @property
     def path(self) -> str:
@@ -120,7 +121,7 @@ def find_weights(model: nn.Module) -> list[Weight]:
             # LoRA adapters stay float: they are small, and may be swapped.
             if parameter is not None and not {"lora_A", "lora_B"} & set(path.split(".")):
                 uses.setdefault(parameter, []).append((path, module, name))
-    weights, head, routers = [], _head_of(unwrap(model)), find_routers(model)
+    weights, head, gates = [], _head_of(unwrap(model)), find_routers(model) | find_recurrent_gates(model)
     adapted = _adapted_parameters(model)
     for tensor, users in uses.items():
         layout = next((found for _, module, name in users if (found := _layout(module, name))), None)
@@ -131,7 +132,7 @@ def find_weights(model: nn.Module) -> list[Weight]:
             layers = tuple(path for path, module, name in users if _is_layer(module, name))
             is_head = any(module is head for _, module, _ in users)
             groups = getattr(users[0][1], "groups", 1) if layout[0] == "convolution" else 1
-            roles = any(module in routers for _, module, _ in users), tensor in adapted
+            roles = any(module in gates for _, module, _ in users), tensor in adapted
             weights.append(
                 _checked(Weight(name, tensor, *layout, is_table, holders, layers, is_head, groups, *roles))
             )

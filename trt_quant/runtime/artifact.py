@@ -42,6 +42,8 @@ class LanguageModel:
         image_inputs: What its processor makes for a prompt with images, besides the token ids and their mask.
         needs_images: Whether a prompt's text attends in both directions, which only its processor marks.
         why_no_images: For a model with a vision tower that was compiled for text alone, the reason.
+        rotary_switch: The length beyond which a ``longrope`` embedding changes, if a row can pass it.
+        refills_at_switch: Whether a row that passes it while decoding is prefilled again.
     """
 
     vocabulary: int
@@ -56,6 +58,8 @@ class LanguageModel:
     image_inputs: tuple[str, ...] = ()
     needs_images: bool = False
     why_no_images: str | None = None
+    rotary_switch: int | None = None
+    refills_at_switch: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,9 @@ from trt_quant.runtime.artifact import Artifact
 from trt_quant.runtime.program import Block
 from trt_quant.signature.signature import TensorSpec
 
-_FIXED_CACHES = ("cache_keys_", "cache_values_", "cross_keys_", "cross_values_")
+STATES = "cache_states_"
+"""Starts the names of a step's inputs that hold recurrent and convolution states."""
+_FIXED_CACHES = ("cache_keys_", "cache_values_", STATES, "cross_keys_", "cross_values_")
 _GROWING_CACHES = ("past_keys_", "past_values_")
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-import trt_quant.ir.custom_ops  # noqa: F401  (a saved program may call them)
+import trt_quant.ir.custom_ops  # A saved program may call these operators.
+import trt_quant.ir.recurrence  # noqa: F401
 from trt_quant.common.gpu import require_gpu
 from trt_quant.runtime.engine import Engine
 from trt_quant.signature.signature import Signature, check_indices

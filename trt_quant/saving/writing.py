@@ -77,8 +77,11 @@ def _oldest_format(artifact: Artifact) -> int:
     model = artifact.language_model
     if model is None or not model.has_fixed_cache:
         return 2 if len(artifact.programs) > 1 else 1
+    arguments = artifact.main.signature.specs_as_arguments()
+    if "cache_states" in arguments or model.rotary_switch:
+        return 5  # Earlier readers would let padding into the states, and never switch the rotary embedding.
     # Readers of format 2 take every cache to hold each token at its position, which a ring does not.
-    slots = {keys.max_shape[2] for keys in artifact.main.signature.specs_as_arguments()["cache_keys"]}
+    slots = {keys.max_shape[2] for keys in arguments["cache_keys"]}
     return 2 if model.max_length is None or slots == {model.max_length} else 3
 
 

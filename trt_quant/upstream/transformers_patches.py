@@ -1,12 +1,14 @@
-"""Patches of transformers: its attention masks, its downloads, and the padding of its Swin models."""
+"""Patches of transformers: its masks, its recurrences, its downloads, and the padding of its Swin models."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -67,6 +69,28 @@ def collected_outputs() -> int:
 def without_the_hub() -> Iterator[None]:
     """Refuse every request to the Hub. A config or a processor may name a part for transformers to fetch."""
     with EXCLUSIVE, mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        yield
+
+
+def kernels_of(model: nn.Module, names: Collection[str]) -> list[tuple[ModuleType, str]]:
+    """Return which of these functions are in the files of transformers that define the model's classes."""
+    files = {kind.__module__ for own in set(map(type, model.modules())) for kind in own.__mro__}
+    sources = (sys.modules[name] for name in files if name.startswith("transformers.models."))
+    return [(source, name) for source in sources for name in names if name in vars(source)]
+
+
+@contextlib.contextmanager
+def kernels_from(model: nn.Module, ours: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Let the model call our functions in place of those of these names, in this thread."""
+
+    def dispatch(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return (ours[name] if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    thread = threading.get_ident()
+    with contextlib.ExitStack() as stack:
+        for source, name in kernels_of(model, ours):
+            replacement = functools.partial(dispatch, name, getattr(source, name))
+            stack.enter_context(mock.patch.object(source, name, replacement))
         yield
 
 

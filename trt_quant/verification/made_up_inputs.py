@@ -41,7 +41,7 @@ def _prefill_and_decoding(step: Program, model: LanguageModel) -> list[Call]:
     The unused slots are random, so attention that reads them shows.
     """
     specs = {spec.name: spec for spec in step.signature.tensor_specs}
-    caches = [name for name in specs if name.startswith(("cache_keys", "cache_values"))]
+    caches = [name for name in specs if name.startswith(("cache_keys", "cache_values", "cache_states"))]
     row_bytes = sum(math.prod(specs[name].max_shape[1:]) * specs[name].dtype.itemsize for name in caches)
     continues = 0 < row_bytes <= _LARGE_ROW_BYTES
     rows = min(_ROWS, specs["input_ids"].max_shape[0]) if continues else 1

@@ -12,6 +12,7 @@ from trt_quant.common.text import format_bytes
 from trt_quant.compiler.diagnostics.context import DiagnosticContext
 from trt_quant.ir.custom_ops import UPDATE_CACHE, takes_key_lengths
 from trt_quant.ir.graph import fake_of
+from trt_quant.runtime.memory import STATES
 from trt_quant.targets.limits import OLDEST_WITH_GROUPED_HEADS, SINGLE_QUERY_SLOTS
 
 # Fewer bytes take about as long as a few launches.
@@ -37,7 +38,8 @@ def warn_of_copied_cache(
 
 def _remedy(context: DiagnosticContext, step: Any, settings: Any) -> str:
     graph, toolchain = context.graph, context.toolchain
-    largest = max((fake_of(node) for node in graph.calls(UPDATE_CACHE)), key=lambda fake: fake.shape[2])
+    caches = (node for node in graph.calls(UPDATE_CACHE) if not str(node.args[0]).startswith(STATES))
+    largest = max(map(fake_of, caches), key=lambda fake: fake.shape[2])
     shorter = "give a smaller max_length."
     if settings.decompose_attention:
         return f"Leave decompose_attention off, or {shorter}"

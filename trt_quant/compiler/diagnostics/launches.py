@@ -25,7 +25,7 @@ from trt_quant.ir.marks import marks
 from trt_quant.ir.operators import ATTENTION, operator_of
 from trt_quant.report.kernels import Cost, Kernel
 from trt_quant.runtime.engine import Engine
-from trt_quant.runtime.memory import scratch_bytes
+from trt_quant.runtime.memory import STATES, scratch_bytes
 from trt_quant.runtime.program import Block
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.targets.cost import cached_bytes, estimate_ms
@@ -154,16 +154,20 @@ def total(sizes: Sequence[Any]) -> int | None:
 
 
 def _in_place(kernel: ListedKernel, engine: Engine) -> ListedKernel:
-    """Count one slot of each cache that a kernel updates. The list has it all, read and written."""
+    """Count one slot of each cache that a kernel updates. The list has it all, read and written.
+
+    A state is written whole, from a copy that an earlier kernel made.
+    """
     updated = {one.name for one in kernel.outputs if one.name in engine.aliases}
     if not updated:
         return kernel
     unread = updated | {engine.aliases[name] for name in updated}
+    slots = {name for name in updated if not engine.aliases[name].startswith(STATES)}
     return dataclasses.replace(
         kernel,
         inputs=tuple(one for one in kernel.inputs if one.name not in unread),
         outputs=tuple(
-            one._replace(shape=(*one.shape[:-2], 1, one.shape[-1])) if one.name in updated else one
+            one._replace(shape=(*one.shape[:-2], 1, one.shape[-1])) if one.name in slots else one
             for one in kernel.outputs
         ),
     )

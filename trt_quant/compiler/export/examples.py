@@ -115,8 +115,7 @@ def _dims(spec: Input, named: dict[str, Any] | None) -> dict[int, Any]:
     """
     dims = {}
     for axis in spec.dynamic_axes:
-        # Export would specialize a size that is at most 2.
-        largest, name = max(spec.max_shape[axis], 3), dict(spec.shared_dims).get(axis)
+        largest, name = _largest(spec, axis), dict(spec.shared_dims).get(axis)
         if name is None or named is None:
             dims[axis] = Dim.DYNAMIC(max=largest)
         else:
@@ -124,6 +123,11 @@ def _dims(spec: Input, named: dict[str, Any] | None) -> dict[int, Any]:
                 name, Dim(f"shared_{len(named)}", min=spec.min_shape[axis], max=largest)
             )
     return dims
+
+
+def _largest(spec: Input, axis: int) -> int:
+    # Export would specialize a size that is at most 2.
+    return max(spec.max_shape[axis], 3)
 
 
 def _check_shared_dims(specs: Sequence[Input | None]) -> None:
@@ -166,16 +170,35 @@ def _example(spec: Input, device: torch.device, shared_sizes: dict[str, int]) ->
 
 def tie_shared_dims(model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:
     """Add a hook that requires equal sizes of the axes to which the `Input`s give one name."""
-    names = [*positional[: len(examples.args)], *examples.kwargs]
 
     def require_equal_sizes(_: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        given, sizes = {**dict(zip(positional, args, strict=False)), **kwargs}, dict[str, Any]()
-        for leaf, spec in zip(pytree.tree_leaves([given[one] for one in names]), examples.specs, strict=True):
-            for axis, name in spec.shared_dims if spec else ():
+        sizes = dict[str, Any]()
+        for leaf, spec in _with_specs(examples, positional, args, kwargs):
+            for axis, name in spec.shared_dims:
                 torch._check(sizes.setdefault(name, leaf.shape[axis]) == leaf.shape[axis])
 
     if any(spec and spec.shared_dims for spec in examples.specs) and not isinstance(model, fx.GraphModule):
         model.register_forward_pre_hook(require_equal_sizes, prepend=True, with_kwargs=True)
+
+
+def bound_sizes(model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:
+    """Add a hook that states each size's maximum, which export otherwise learns only after tracing."""
+
+    def state_maxima(_: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for leaf, spec in _with_specs(examples, positional, args, kwargs):
+            for axis in spec.dynamic_axes:
+                torch._check(leaf.shape[axis] <= _largest(spec, axis))
+
+    model.register_forward_pre_hook(state_maxima, prepend=True, with_kwargs=True)
+
+
+def _with_specs(
+    examples: Examples, positional: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[tuple[Tensor, Input]]:
+    """Pair the tensors of a call with the `Input`s that their examples were made from."""
+    given = {**dict(zip(positional, args, strict=False)), **kwargs}
+    leaves = pytree.tree_leaves([given[one] for one in (*positional[: len(examples.args)], *examples.kwargs)])
+    return [(leaf, spec) for leaf, spec in zip(leaves, examples.specs, strict=True) if spec]
 
 
 def tie_masks(model: nn.Module, examples: Examples, positional: Sequence[str]) -> None:

@@ -16,10 +16,17 @@ from torch.utils import _pytree as pytree
 
 from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged
-from trt_quant.compiler.export.examples import Examples, positional_names, tie_masks, tie_shared_dims
+from trt_quant.compiler.export.examples import (
+    Examples,
+    bound_sizes,
+    positional_names,
+    tie_masks,
+    tie_shared_dims,
+)
 from trt_quant.compiler.export.fixed_sizes import FixedSizes
 from trt_quant.compiler.export.lora import LoraBranches
 from trt_quant.compiler.export.module_paths import apply_tracked_paths, tracking_paths
+from trt_quant.compiler.export.recurrences import IN_A_STEP, UNROLLED
 from trt_quant.compiler.export.shapes import SymbolRanges
 from trt_quant.compiler.export.symbolic_sizes import keeping_sizes_symbolic
 from trt_quant.detection.borrowing import borrowed, unwrap
@@ -35,7 +42,7 @@ from trt_quant.signature.inputs import Input
 from trt_quant.signature.shapes import ShapeRange
 from trt_quant.signature.signature import FixedValue, Signature, TensorSpec, user_inputs
 from trt_quant.upstream.torch_patches import keyed_pytrees
-from trt_quant.upstream.transformers_patches import padding_without_branches
+from trt_quant.upstream.transformers_patches import kernels_from, kernels_of, padding_without_branches
 
 _KEEP_EVERY_VALUE = (MOVES | {"to"}) - {"slice", "select", "getitem"}
 
@@ -177,6 +184,9 @@ def _export_module(
         tie_shared_dims(module, examples, positional)
         contexts.enter_context(tracking_paths(module))
         contexts.enter_context(padding_without_branches(module))
+        if kernels_of(module, IN_A_STEP):
+            contexts.enter_context(kernels_from(module, UNROLLED))
+            bound_sizes(module, examples, positional)
         contexts.enter_context(keyed_pytrees())
         if examples.dynamic_shapes is not None:
             contexts.enter_context(keeping_sizes_symbolic(module))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trt_quant.ir.graph import always
 from trt_quant.ir.operators import aten
+from trt_quant.ir.recurrence import RECURRENCE, in_chunks
 from trt_quant.upstream import registry
 
 prims = torch.ops.prims
@@ -260,6 +261,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     prims.transpose.default: aten.permute.default,
     prims.var.default: _variance,
     prims.view_of.default: lambda values: values,
+    RECURRENCE: in_chunks,
 }
 
 

@@ -17,12 +17,13 @@ from trt_quant.common.text import first_line
 from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.compiler.passes.normalizing.decompositions import decompositions
 from trt_quant.compiler.passes.normalizing.devices import forget_devices
+from trt_quant.compiler.passes.normalizing.mutations import remove_plain_mutations
 from trt_quant.errors import ExportError, TrtQuantError
 from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
 from trt_quant.ir.marks import mark
 from trt_quant.ir.operators import aten, kind_of
-from trt_quant.ir.tracing import copy_attribute, is_mutating, splice, without_debugging_aids
+from trt_quant.ir.tracing import copy_attribute, splice, without_debugging_aids
 from trt_quant.upstream.torch_patches import keyed_pytrees
 
 _TRAINING_FLAGS = {
@@ -41,7 +42,9 @@ def import_program(program: ExportedProgram) -> Graph:
     _inline_regions(graph)
     forget_devices(graph)
     _leave_training_mode(graph)
-    if any(map(_is_function_transform, graph.calls())) or not _remove_plain_mutations(graph):
+    if any(_is_function_transform(node) or _is_region(node) for node in graph.calls()) or (
+        not remove_plain_mutations(graph)
+    ):
         # Retracing handles any mutation or transform, but takes longer than all the rest of lowering.
         graph = _copy(_functionalized(program))
         forget_devices(graph)
@@ -163,9 +166,12 @@ def _inline_regions(graph: Graph) -> None:
             graph.replace(node, results)
 
 
+def _is_region(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") in _REGIONS
+
+
 def _is_plain_region(node: fx.Node) -> bool:
-    name = getattr(node.target, "__name__", "")
-    return name in _REGIONS and not (name == "wrap_with_autocast" and node.args[2])
+    return _is_region(node) and not (node.target.__name__ == "wrap_with_autocast" and node.args[2])
 
 
 def _leave_training_mode(graph: Graph) -> None:
@@ -178,44 +184,3 @@ def _leave_training_mode(graph: Graph) -> None:
             set_argument(node, flag, type(arguments[flag])(0))
         if "dropout" in str(node.target):
             graph.replace(node, node.args[0])
-
-
-def _remove_plain_mutations(graph: Graph) -> bool:
-    """Turn ``y.relu_()`` into ``y.relu()`` where nothing else sees `y`. Return whether none is left."""
-    for node in graph.calls():
-        if _is_plain_region(node) or getattr(node.target, "__name__", "") in _REGIONS:
-            return False
-        if not is_mutating(node):
-            continue
-        target: Any = node.args[0] if node.args else None
-        name, overload = node.target.__name__.split(".")
-        twin = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
-        if twin is None or not isinstance(target, fx.Node):
-            return False
-        if target.op == "get_attr" and len(target.users) == 1 and not node.users:
-            graph.erase(node)  # A counter that nothing reads, such as a batch norm's.
-        elif name == "detach_" or (_is_private(target, node) and _same_result_type(graph, twin, node)):
-            node.target = twin
-        else:
-            return False
-    return True
-
-
-def _is_private(target: fx.Node, mutation: fx.Node) -> bool:
-    """Whether it is a new tensor with no views, and no reader after the mutation."""
-    others = [user for user in target.users if user is not mutation]
-    return not _may_alias(target) and all(user < mutation and not _may_alias(user) for user in others)
-
-
-def _may_alias(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return True
-    returns_a_view = any(result.alias_info for result in node.target._schema.returns)
-    # Batch norm has that tag only for its running statistics.
-    is_suspect = torch.Tag.maybe_aliasing_or_mutating in node.target.tags and "norm" not in str(node.target)
-    return returns_a_view or is_suspect
-
-
-def _same_result_type(graph: Graph, twin: Any, node: fx.Node) -> bool:
-    with graph.fake_mode:
-        return bool(twin(*fake_of(node.args), **fake_of(node.kwargs)).dtype == fake_of(node).dtype)
