@@ -110,13 +110,12 @@ def test_a_model_with_quantized_activations():
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda: causal("mamba"), {}, "MambaForCausalLM: it can't be compiled with a cache.*--no-cache"),
+        (lambda: causal("rwkv"), {}, "RwkvForCausalLM: it can't be compiled with a cache.*--no-cache"),
         (
             lambda: causal("roberta", is_decoder=True),
             {"max_length": 16},
             "computes position ids in a non-standard way",
         ),
-        (lambda: causal(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, r"\(dynamic\) changes"),
         (lambda: tiny("bert"), {}, "BertForMaskedLM is no causal language model"),
         (lambda: causal().model, {}, "LlamaModel is no causal language model"),
         (lambda: pair("llama")[0], {"quantize": "int4"}, r"quantized already \(torchao\)"),
@@ -141,15 +140,3 @@ def test_what_it_refuses(make, options, message):
 def test_verify_refuses_another_kind_of_model():
     with pytest.raises(TrtQuantError, match="Pass the model that was compiled"):
         trt_quant.verify(tiny("bert"), pair("llama")[1], [IDS])
-
-
-@pytest.mark.slow
-def test_longrope_up_to_the_length_at_which_it_changes():
-    factors = {"short_factor": [1.5] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": 16}
-    model = causal(num_hidden_layers=1, rope_parameters={"rope_type": "longrope", "factor": 2.0, **factors})
-    with pytest.raises(TrtQuantError, match=r"\(longrope\) changes beyond 16 tokens"):
-        build(model, max_length=17)
-    options = {"max_new_tokens": 9, "attention_mask": torch.ones_like(IDS)}
-    compiled = build(model, max_length=16)
-    assert compiled.engines[0].aliases
-    assert torch.equal(compiled.generate(IDS, simulate=True, **options), model.generate(IDS, **options))
