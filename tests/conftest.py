@@ -32,7 +32,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # These start first, so that no worker is left with one of them when the others are done.
 LONGEST_FILES = (
     "end_to_end/test_docs.py",
+    "compiler/passes/layers/test_decoding.py",
     "quantization/test_pretrained.py",
+    "generation/test_pretrained.py",
     "end_to_end/conformance/test_own_samples.py",
     "end_to_end/test_torchserve_server.py",
     "end_to_end/test_triton_server.py",
