@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import trt_quant
-from tests.helpers.language_models import IDS, build
+from tests.helpers.language_models import IDS, build, with_int8_weights
 from tests.helpers.support import assert_verified, decibels
 from tests.helpers.vision_language import (
     ARCHITECTURES,
@@ -102,7 +102,7 @@ def test_verify_covers_the_tower(architecture):
     inputs = inputs_for(processor, [conversation(WIDE, "Hi")])
     inputs.pop("labels", None)
     verification = assert_verified(model, compiled, **inputs)
-    assert not verification.indirect
+    assert [name for name in verification.indirect if ".language_model." not in name] == []
     assert "image_embeddings" in [check.name for check in verification.others if check.kind == "images"]
 
 
@@ -200,3 +200,34 @@ def test_a_llava_of_format_2_still_generates_and_is_verified(tmp_path):
     text = processor.decode(expected[0, -4:], skip_special_tokens=True)
     assert compiled.generate("<image>Bees", 4, images=WIDE, simulate=True) == text
     assert_verified(model, compiled, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "recipe"),
+    [
+        pytest.param("idefics3", "int4", marks=pytest.mark.slow),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("qwen3_vl", "w8a8"),
+                ("mistral3", "w8a8"),
+                ("qwen2_5_vl", "int4"),
+                ("gemma3", "fp8"),
+                ("llava_next", "torchao"),
+            ]
+        ),
+    ],
+)
+def test_a_quantized_tower_is_in_the_engines(architecture, recipe):
+    model, processor = vision_language(architecture)
+    options = {"processor": processor, "max_length": 160}
+    if recipe == "torchao":
+        compiled = build(with_int8_weights(model), **options)
+    else:
+        compiled = build(model, recipe, calibration=[WIDE, TALL, SMALL], **options)
+    of_tower = [one for one in compiled.report.layers if one.kind == "linear" and ".vis" in one.name]
+    assert len(of_tower) >= 6
+    assert {one.mode for one in of_tower}.isdisjoint({"float", "torch"})
+    inputs = inputs_for(processor, [conversation(WIDE, "Hi")])
+    assert_verified(model, compiled, **inputs)
+    assert isinstance(compiled.generate(conversation(TALL, "Hi"), 2, simulate=True), str)

@@ -131,7 +131,7 @@ class TowerCompiler:
             _longest_block(traces, max_length),
             description | {"image_inputs": tuple(names), "needs_images": bool(of_text.any())},
             attachments,
-            sorted(path for path in on_host if multiplies(base.get_submodule(path))),
+            [path for path, module in base.named_modules() if path in on_host and multiplies(module)],
         )
 
 

@@ -12,6 +12,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from torch.utils import _pytree as pytree
 from trt_quant.errors import ExportError
 from trt_quant.generation.images.decoder_call import read_prompt, replacing_forward
 from trt_quant.generation.images.stages import BOUNDARIES, PREVIOUS, Call, Stage, attending_by_mask
+from trt_quant.upstream.torch_patches import pretending_to_export
 from trt_quant.upstream.transformers_patches import collected_outputs
 
 
@@ -66,13 +68,21 @@ def trace(model: Any, inputs: Mapping[str, Any], excluded: set[str]) -> Trace:
     tracer = _Tracer(model, excluded)
     with contextlib.ExitStack() as stack:
         for path, module in _outside_the_decoder(model):
-            stack.enter_context(
-                replacing_forward(module, functools.partial(tracer.call, path, module, module.forward))
-            )
+            if isinstance(module, nn.Linear):
+                # However it is quantized, it is a stage or within one. Its quantizers' hooks belong to it.
+                call = functools.partial(tracer.call, path, module, functools.partial(_like_linear, module))
+                stack.enter_context(mock.patch.object(module, "_call_impl", call))
+            else:
+                call = functools.partial(tracer.call, path, module, module.forward)
+                stack.enter_context(replacing_forward(module, call))
         with tracer:
             tokens = read_prompt(model, inputs)
     weights = {path for path, one in model.state_dict(keep_vars=True).items() if id(one) in tracer.read}
     return Trace(tracer.runs(), tokens, tracer.on_host, weights)
+
+
+def _like_linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    return input.new_zeros(*input.shape[:-1], layer.out_features)
 
 
 def _outside_the_decoder(model: Any) -> list[tuple[str, nn.Module]]:
@@ -130,6 +140,8 @@ class _Tracer(TorchFunctionMode):
             if any(seen.path == path for seen in self._seen):
                 raise NoStage(path)
             self._excluded.add(path)
+        if isinstance(module, nn.Linear):
+            raise ExportError(f"its {path} is not called as a linear layer")
         self.on_host.add(path)
         return forward(*args, **kwargs)
 
@@ -146,7 +158,7 @@ class _Tracer(TorchFunctionMode):
         collected = collected_outputs()
         fake_args, fake_kwargs = pytree.tree_map_only(Tensor, mode.from_tensor, (args, kwargs))
         try:
-            with mode, attending_by_mask(module, fake_kwargs) as fake_kwargs:
+            with pretending_to_export(), mode, attending_by_mask(module, fake_kwargs) as fake_kwargs:
                 fakes = forward(*fake_args, **fake_kwargs)
         except Exception:  # A model's code may raise anything.
             fakes = None
