@@ -15,23 +15,20 @@ from torch import Tensor
 CHUNK = 64
 
 
-def unit_lower_inverse(matrices: Tensor) -> Tensor:
-    """Return the inverses of ``I + tril(matrices, -1)``, by doubling the size of inverted diagonal blocks.
+def _solve(lower: Tensor, right: Tensor) -> Tensor:
+    """Solve ``(I + tril(lower, -1)) @ x = right``.
 
-    ``[[A, 0], [C, B]]`` has the inverse ``[[A', 0], [-B' C A', B']]``. A series of powers takes as many
-    matmuls, but its terms grow to 1e17 when a text repeats a token.
+    Each round of this elimination takes one matmul, and doubles the diagonal blocks that are the identity.
+    A series of powers is as short, but its terms grow to 1e17 when a text repeats a token.
     """
-    size = matrices.shape[-1]
-    index = torch.arange(size, device=matrices.device)
-
-    def corners(block: int) -> Tensor:
-        rows, columns = index[:, None] // block, index // block
-        return matrices * ((rows % 2 == 1) & (rows == columns + 1)).float()
-
-    inverse = (index[:, None] == index).float() - corners(1)
-    for level in range(1, (size - 1).bit_length()):
-        inverse = inverse - inverse @ corners(2**level) @ inverse
-    return inverse
+    size = lower.shape[-1]
+    index = torch.arange(size, device=lower.device)
+    identity, is_below = (index[:, None] == index).float(), index[:, None] > index
+    system = torch.cat([lower * is_below.float() + identity, right], -1)
+    for level in range((size - 1).bit_length()):
+        blocks = index // 2 ** (level + 1)
+        system = (identity - system[..., :size] * ((blocks[:, None] == blocks) & is_below).float()) @ system
+    return system[..., size:]
 
 
 def in_chunks(
@@ -57,26 +54,31 @@ def in_chunks(
     is_past = (index[:, None] >= index)[..., None]
     between = torch.where(is_past, total.unsqueeze(4) - total.unsqueeze(3), -math.inf).exp()
 
-    def scores(rows: Tensor) -> Tensor:
-        if decay.shape[-1] == 1:
-            return (rows @ key.mT) * between.squeeze(-1)
-        return (rows.unsqueeze(4) * key.unsqueeze(3) * between).sum(-1)
-
+    rows = query if beta is None else torch.cat([query, key], 3)
+    if decay.shape[-1] == 1:
+        scores = (rows @ key.mT).unflatten(3, (-1, size)) * between.squeeze(-1).unsqueeze(3)
+    else:
+        scores = (rows.unflatten(3, (-1, size)).unsqueeze(5) * (key.unsqueeze(3) * between).unsqueeze(3)).sum(
+            -1
+        )
     last = total[:, :, :, -1:]
-    written, kept, starts = key * (last - total).exp(), last.exp(), [state]
+    query, written, kept, starts = query * total.exp(), key * (last - total).exp(), last.exp(), [state]
     if beta is None:
         added = value.mT @ written
         for at in range(count):
             starts.append(starts[-1] * kept[:, :, at] + added[:, :, at])
+        result = scores[:, :, :, 0] @ value
     else:
-        beta = chunked(beta)
-        inverse = unit_lower_inverse(scores(key) * beta) * beta.mT
-        value, read, corrected = inverse @ value, inverse @ (key * total.exp()), []
+        # A token writes `value - read @ start`, with the state at its chunk's start. Both parts are linear.
+        beta, sizes = chunked(beta), [value.shape[-1], key.shape[-1]]
+        parts = _solve(scores[:, :, :, 1] * beta, torch.cat([value, key * total.exp()], -1) * beta)
+        both = torch.cat([scores[:, :, :, 0], written.mT], 3) @ parts
+        result, seen = both[:, :, :, :size].split(sizes, -1)
+        added, taken = both[:, :, :, size:].mT.split(sizes, 3)
         for at in range(count):
-            corrected.append(value[:, :, at] - read[:, :, at] @ starts[-1].mT)
-            starts.append(starts[-1] * kept[:, :, at] + corrected[-1].mT @ written[:, :, at])
-        value = torch.stack(corrected, 2)
-    result = (query * total.exp()) @ torch.stack(starts[:-1], 2).mT + scores(query) @ value
+            starts.append(starts[-1] * kept[:, :, at] + added[:, :, at] - starts[-1] @ taken[:, :, at])
+        query = query - seen
+    result = result + query @ torch.stack(starts[:-1], 2).mT
     return result.flatten(2, 3).narrow(2, 0, tokens).transpose(1, 2).contiguous(), starts[-1].contiguous()
 
 
