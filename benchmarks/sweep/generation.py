@@ -41,15 +41,17 @@ def _try(case, target):
         compiled = trt_quant.compile_language_model(
             model, max_batch=len(prompts), max_length=_MAX_LENGTH, target=target, cache_built_engines=False
         )
-        actual = compiled.generate(prompts, simulate=True, **_GREEDY)
+        description = compiled._artifact.language_model
+        # Such a model's texts run alone. A padded batch of it differs in transformers too.
+        batches = [[one] for one in prompts] if description.counts_padding else [prompts]
+        results = [compiled.generate(batch, simulate=True, **_GREEDY) for batch in batches]
     except trt_quant.TrtQuantError as error:
         return Outcome.REFUSED, error.cause[:600]
     except Exception:
         return Outcome.CRASHED, traceback.format_exc()[-1500:]
-    if difference := _difference(expected, actual):
+    if difference := _difference(expected, results):
         return Outcome.WRONG, difference
-    is_fixed = compiled._artifact.language_model.has_fixed_cache
-    return Outcome.FIXED_CACHE if is_fixed else Outcome.GROWING_CACHE, ""
+    return Outcome.FIXED_CACHE if description.has_fixed_cache else Outcome.GROWING_CACHE, ""
 
 
 def _alone(model, prompt):
@@ -61,13 +63,14 @@ def _alone(model, prompt):
     return result
 
 
-def _difference(expected, actual):
+def _difference(expected, results):
     """Describe the first step that differs. Logits count too: a random model often repeats one token."""
-    for row, own in enumerate(expected):
+    rows = [(result, row) for result in results for row in range(len(result.sequences))]
+    for own, (actual, row), length in zip(expected, rows, _PROMPT_LENGTHS, strict=True):
         for step in range(-len(own.logits), 0):
             wanted, found = own.logits[step][0], actual.logits[step][row]
             error = float((found - wanted).norm() / (wanted - wanted.mean()).norm())
-            where = f"Step {len(own.logits) + step} after {_PROMPT_LENGTHS[row]} tokens"
+            where = f"Step {len(own.logits) + step} after {length} tokens"
             if not error <= _MOST_ERROR:
                 return f"{where} has logits that are off by {error:.1e}."
             if actual.sequences[row, step] != own.sequences[0, step]:

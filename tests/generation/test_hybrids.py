@@ -57,13 +57,14 @@ def pair(architecture):
     return model, build(model, tokenizer=tokenizer(), max_length=320)
 
 
+@pytest.mark.parametrize("simulate", [True, pytest.param(False, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("architecture", EACH)
-def test_prompts_of_unequal_lengths_and_across_chunks(architecture):
+def test_prompts_of_unequal_lengths_and_across_chunks(architecture, simulate):
     """One is shorter than the convolution's kernel, and one ends in a chunk of a single token."""
     model, compiled = pair(architecture)
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(1, VOCABULARY, (n,), generator=generator).tolist() for n in (300, 1, 257, 5)]
-    assert_generates_alone(model, compiled, prompts, 4)
+    assert_generates_alone(model, compiled, prompts, 4, simulate)
     assert (len(compiled.engines), compiled.report.fallbacks) == (1, [])
 
 

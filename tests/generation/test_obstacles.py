@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trt_quant
-from tests.helpers.language_models import IDS, VOCABULARY, build, causal, pair
+from tests.helpers.language_models import IDS, VOCABULARY, build, causal, eager_text, pair, tokenizer
 from tests.helpers.support import assert_verified, decibels
 from trt_quant import TrtQuantWarning
 from trt_quant.api.compiled import artifact_of
@@ -107,3 +107,11 @@ def test_verify_decodes_rows_of_unequal_lengths_up_to_the_last_slot():
         "prefill after 1, 27 tokens",
         "decoding after 5, 31 tokens",
     ]
+
+
+@pytest.mark.slow
+def test_a_text_is_completed_alone_if_padding_would_move_its_positions():
+    model, texts = causal("bart", init_std=0.3), ["Bees", "Prices rose in spring,"]
+    with pytest.warns(TrtQuantWarning, match="growing cache"):
+        compiled = build(model, max_length=16, tokenizer=tokenizer())
+    assert compiled.generate(texts, 3, simulate=True) == [eager_text(model, text, 3) for text in texts]

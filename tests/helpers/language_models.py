@@ -95,16 +95,18 @@ def eager_text(model, prompt, count, **options):
     return tokenizer().decode(result[0, ids.shape[1] :], skip_special_tokens=True)
 
 
-def assert_generates_alone(model, compiled, prompts, count):
+def assert_generates_alone(model, compiled, prompts, count, simulate=True):
     """Each row of one batch must have the tokens and the logits that transformers gives its prompt alone."""
     options = {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
-    found = compiled.generate(prompts, simulate=True, **options)
+    found = compiled.generate(prompts, simulate=simulate, **options)
     for row, prompt in enumerate(prompts):
         ids = torch.tensor([prompt])
         expected = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        logits = torch.stack(found.logits)[:, row], torch.cat(expected.logits)
-        torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
-        assert torch.equal(found.sequences[row, -count:], expected.sequences[0, -count:])
+        logits = torch.stack(found.logits)[:, row].cpu(), torch.cat(expected.logits)
+        # A GPU multiplies FP32 matrices in TF32, which has 10 bits.
+        limit = 1e-4 if simulate else 5e-2
+        torch.testing.assert_close(*logits, rtol=limit, atol=limit)
+        assert torch.equal(found.sequences[row, -count:].cpu(), expected.sequences[0, -count:])
 
 
 _DECODERS = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 from collections.abc import Sequence
 from typing import Annotated
@@ -69,6 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code: 1 for an error or a failed check, 2 for wrong usage."""
     # torch then asks Linux for huge pages. Work on large weights is mostly page faults otherwise.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # At exit, Python would otherwise spend seconds collecting the objects of torch and transformers.
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="trt-quant")
     except SystemExit as ending:

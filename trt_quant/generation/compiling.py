@@ -152,10 +152,7 @@ class LanguageModelCompiler:
             reason = first_line(error)
         artifact = self._with_either_cache(model, layout, arguments)
         warn(f"{type(model).__name__} is compiled for text, and takes no images: {reason.rstrip('.')}.")
-        assert artifact.language_model is not None
-        return artifact.replace(
-            language_model=dataclasses.replace(artifact.language_model, why_no_images=reason)
-        )
+        return _described(artifact, why_no_images=reason)
 
     def _with_either_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
         if self._growing:
@@ -180,7 +177,7 @@ class LanguageModelCompiler:
                 remedy=f"Ask for a max_length (--length) of at most {limit // 2}.",
             ) from error
         warn(f"{type(model).__name__} gets a growing cache, which is slower. With a fixed one: {reason}")
-        return artifact
+        return _described(artifact, counts_padding=True)
 
     def _with_growing_cache(self, model: Any, layout: CacheLayout, arguments: dict[str, Any]) -> Artifact:
         if self._switch:
@@ -277,6 +274,11 @@ def _with_program(step: Artifact, name: str, before: Artifact) -> Artifact:
 def _describe(model: Any, layout: CacheLayout) -> LanguageModel:
     defaults = json.loads(model.generation_config.to_json_string())
     return LanguageModel(vocabulary_of(model), layout.positions_skip_padding, defaults)
+
+
+def _described(artifact: Artifact, **changes: Any) -> Artifact:
+    assert artifact.language_model is not None
+    return artifact.replace(language_model=dataclasses.replace(artifact.language_model, **changes))
 
 
 def _integers(*sizes: Range | int) -> Any:

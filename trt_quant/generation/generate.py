@@ -130,7 +130,9 @@ class Request:
 
     def complete(self, prompts: Sequence[Any], chat: bool, images: Sequence[Any] = ()) -> list[Completion]:
         """Continue any number of texts, conversations, lists of token ids or audio clips, in batches."""
-        runner, size = self._runner, max(self._runner.max_batch // self._rows_each, 1)
+        runner = self._runner
+        # A text's completion must not depend on the lengths of the others.
+        size = 1 if runner.description.counts_padding else max(runner.max_batch // self._rows_each, 1)
         takes_sound = "input_features" in runner.encoder_specs
         if takes_sound and images:
             runner.check_takes_images()

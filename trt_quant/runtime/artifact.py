@@ -42,6 +42,7 @@ class LanguageModel:
         image_inputs: What its processor makes for a prompt with images, besides the token ids and their mask.
         needs_images: Whether a prompt's text attends in both directions, which only its processor marks.
         why_no_images: For a model with a vision tower that was compiled for text alone, the reason.
+        counts_padding: Whether its code takes positions from the cache's length, which padding may change.
         rotary_switch: The length beyond which a ``longrope`` embedding changes, if a row can pass it.
         refills_at_switch: Whether a row that passes it while decoding is prefilled again.
     """
@@ -58,6 +59,7 @@ class LanguageModel:
     image_inputs: tuple[str, ...] = ()
     needs_images: bool = False
     why_no_images: str | None = None
+    counts_padding: bool = False
     rotary_switch: int | None = None
     refills_at_switch: bool = False
 

@@ -75,6 +75,7 @@ def _language_model(content: bytes) -> LanguageModel:
         image_inputs=tuple(map(str, data.get("image_inputs", ()))),
         needs_images=bool(data.get("needs_images")),
         why_no_images=None if data.get("why_no_images") is None else str(data["why_no_images"]),
+        counts_padding=bool(data.get("counts_padding")),
         rotary_switch=None if data.get("rotary_switch") is None else int(data["rotary_switch"]),
         refills_at_switch=bool(data.get("refills_at_switch")),
     )
