@@ -16,7 +16,7 @@ from trt_quant.common.quiet import warn
 from trt_quant.common.text import abridged, format_bytes
 from trt_quant.compiler.engine_size import EngineLimit
 from trt_quant.compiler.partition import Partition, Stage, connect, gather_stage
-from trt_quant.compiler.passes.layers.decoding import second_forms
+from trt_quant.compiler.passes.layers.decoding import joins_a_recurrence, second_forms
 from trt_quant.formats.ops import DEQUANTIZE
 from trt_quant.ir.custom_ops import CAUSAL_WITHIN, JOIN_FORMS, WHILE_DECODING
 from trt_quant.ir.graph import Graph, block_path, fake_of, is_foldable, module_name, module_path
@@ -109,7 +109,7 @@ def _ends(graph: Graph, stage: Stage) -> list[fx.Node]:
     """Return the results that an engine may end with, in order."""
     second, ends = second_forms(graph), list[fx.Node]()
     for node in stage.nodes:
-        if node.target is JOIN_FORMS:
+        if node.target is JOIN_FORMS and not joins_a_recurrence(node):
             # The builder drops the unused form only if it sees the join.
             forked = min(one.args[0] for one in _behind([node], second) if one.target is WHILE_DECODING)
             ends = [*(end for end in ends if end <= forked or end.target is JOIN_FORMS), node]

@@ -36,10 +36,10 @@ class State(NamedTuple):
     def stored(self, state: Tensor) -> Tensor:
         """Return it as the engine keeps it. TensorRT updates in place only a tensor with four axes."""
         state = state.mT if self.is_transposed else state
-        return state[(slice(None), *[None] * (4 - state.dim()))].to(self.dtype)
+        return state.unflatten(0, (-1, *[1] * (4 - state.dim()))).to(self.dtype)
 
     def restored(self, stored: Tensor) -> Tensor:
-        state = stored[(slice(None), *[0] * (3 - len(self.shape)))]
+        state = stored.flatten(0, 3 - len(self.shape))
         return state.mT if self.is_transposed else state
 
 
@@ -132,7 +132,7 @@ class HybridLayer(StateLayer, FixedLayer):
         StateLayer.__init__(self, states, starts)
         FixedLayer.__init__(self, *attention)
 
-    lazy_initialization = FixedLayer.lazy_initialization  # type: ignore[assignment]
+    lazy_initialization = FixedLayer.lazy_initialization
 
 
 class StepCache(Cache):

@@ -180,11 +180,11 @@ def _for_each_head(values: Tensor, heads: int) -> Tensor:
 
 SELECTIVE_SCAN = "mamba_selective_scan"
 DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
-UNROLLED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(DELTA_RULES, delta_rule),
-    SELECTIVE_SCAN: selective_scan,
-}
+UNROLLED: dict[str, Any] = {SELECTIVE_SCAN: selective_scan} | dict.fromkeys(DELTA_RULES, delta_rule)
 """Our forms of the functions that loop over tokens, by transformers' names."""
 
-IN_A_STEP = UNROLLED | {"mamba2_chunk_scan": state_space_scan, "causal_conv1d_fn": causal_convolution}
+IN_A_STEP: dict[str, Any] = UNROLLED | {
+    "mamba2_chunk_scan": state_space_scan,
+    "causal_conv1d_fn": causal_convolution,
+}
 """Our forms for a step with states."""

@@ -15,7 +15,7 @@ from trt_quant.compiler.passes.autocast.choosing import mark_exclusions
 from trt_quant.compiler.passes.layers.activations import shape_microscaled_activations, sink_quantizers
 from trt_quant.compiler.passes.layers.arranging import arrange_layers
 from trt_quant.compiler.passes.layers.attention import group_broadcast_heads, share_cached_heads
-from trt_quant.compiler.passes.layers.decoding import Decoding, leaves_layers_to_torch
+from trt_quant.compiler.passes.layers.decoding import Decoding, keep_first_forms, leaves_layers_to_torch
 from trt_quant.compiler.passes.layers.eager_attention import fuse_attention
 from trt_quant.compiler.passes.layers.experts import stack_experts
 from trt_quant.compiler.passes.layers.fp16_baseline import dequantize_all
@@ -50,6 +50,8 @@ def lower(
     on if the builder fails.
     """
     graph, run = _prepare(exported, options)
+    if not two_forms:
+        run(keep_first_forms)
     _fuse_attention(run, options, in_fp32=options.autocast is not None)
     if options.remainder_type:
         run(autocast, options.remainder_type)

@@ -93,6 +93,18 @@ def leaves_layers_to_torch(options: Options) -> bool:
     return bool(options.torch_modules) or any(re.search("conv|linear", str(name)) for name in named)
 
 
+def joins_a_recurrence(join: fx.Node) -> bool:
+    """Whether the export made it. A layer's second form loses its rows before its product, and not after."""
+    return join.all_input_nodes[1].target is WHILE_DECODING
+
+
+def keep_first_forms(graph: Graph) -> None:
+    """Let each recurrence decode in the form of its prefill."""
+    for join in graph.calls(JOIN_FORMS):
+        graph.replace(join, join.args[0])
+    graph.remove_unused()
+
+
 def second_forms(graph: Graph) -> set[fx.Node]:
     """Return the calls that have no rows in prefill."""
     found = set(graph.calls(WHILE_DECODING))
