@@ -144,6 +144,7 @@ def _as_program(model: Any, runner: LanguageModelRunner, name: str) -> nn.Module
     """Wrap a language model as it was wrapped for compiling this program."""
     from trt_quant.generation.images.verifying import stage_module
     from trt_quant.generation.inspection import inspect_model
+    from trt_quant.generation.step_cache import keeps_more_than_keys
     from trt_quant.generation.steps import Encoder, FixedStep, Step, VisionTower
 
     kind, fits = (
@@ -161,5 +162,5 @@ def _as_program(model: Any, runner: LanguageModelRunner, name: str) -> nn.Module
         return Encoder(model) if runner.encoder_specs else VisionTower(model)
     if not runner.description.has_fixed_cache:
         return Step(model)
-    layers = inspect_model(model).layers if runner.has_states else ()
+    layers = inspect_model(model).layers if keeps_more_than_keys(model) else ()
     return FixedStep(model, runner.max_length, layers=layers)

@@ -97,9 +97,9 @@ class LanguageModelCompiler:
         self._growing, self._key_lengths, self._dtype = growing, key_lengths, model.dtype
         self._layout = inspect_model(model)
         self._switch = switch_of(model, self._length.max)
-        if growing and self._layout.states:
+        if growing and self._layout.layers:
             raise TrtQuantError(
-                "a model with recurrent or convolution states has no growing cache",
+                "a model with sparse attention or with recurrent or convolution states has no growing cache",
                 where=type(model).__name__,
                 remedy="Leave growing_cache out.",
             )
@@ -161,7 +161,7 @@ class LanguageModelCompiler:
             try:
                 return self._with_fixed_cache(model, layout, arguments)
             except (ExportError, EngineBuildError) as error:
-                if layout.cross or layout.states:
+                if layout.cross or layout.layers:
                     raise
                 reason = first_line(error)
         try:

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from transformers import DynamicCache
 
+from trt_quant.generation.fixed_layers import halves_of, join_halves
 from trt_quant.generation.inspection import CacheLayout, inspect_model
 from trt_quant.generation.kv_cache import IMAGE_INPUTS, specs_of
 from trt_quant.generation.runner import LanguageModelRunner
-from trt_quant.generation.states import Layer, continuing, load_states, stored_states
+from trt_quant.generation.states import continuing
+from trt_quant.generation.step_cache import Layer, load_states, stored_states
 from trt_quant.generation.steps import Step
 from trt_quant.report.verification import LayerCheck
 from trt_quant.runtime.artifact import MAIN
@@ -42,7 +44,7 @@ class _WithOwnCache(Step):
         super().__init__(model)
         self._layers = layout.layers or [Layer(has_keys=True)] * len(layout.keys)
         # With a config, the cache would drop tokens even for a window that the model never applies.
-        self._cache_config = self.config if any(layout.windows) or layout.states else None
+        self._cache_config = self.config if any(layout.windows) or layout.layers else None
 
     def forward(self, **arguments: Any) -> dict[str, Any]:  # type: ignore[override]
         is_fixed = "cache_lengths" in arguments
@@ -61,24 +63,34 @@ class _WithOwnCache(Step):
             mask = torch.cat([arguments.pop("past_mask")[:, 1:], arguments.pop("attention_mask")], 1)
         cache: Any = DynamicCache(config=self._cache_config)
         attending = [index for index, layer in enumerate(self._layers) if layer.has_keys]
+        indexing = [index for index, layer in enumerate(self._layers) if layer.has_indexer]
         if mask.shape[1] > ids.shape[1]:
-            for index, *pair in zip(attending, *past, strict=True):
-                cache.update(*pair, index)
+            pairs = zip(*past, strict=True)
+            for index in attending:
+                cache.update(*next(pairs), index)
+            for index in indexing:
+                cache.update_indexer(join_halves(*next(pairs)), index)
             if states:
                 load_states(cache, self._layers, states)
-        results, update = [list(side) for side in given], cache.update
+        results, update, update_indexer = [list(side) for side in given], cache.update, cache.update_indexer
 
-        def update_ours_too(keys: Tensor, values: Tensor, index: int, *rest: Any, **options: Any) -> Any:
-            at = attending.index(index)
-            for side, new in zip(results, (keys, values), strict=True):
+        def update_ours(at: int, *pair: Tensor) -> None:
+            for side, new in zip(results, pair, strict=True):
                 if is_fixed:
                     places = _slots(side[at], lengths + torch.arange(ids.shape[1], device=ids.device))
                     side[at] = side[at].scatter(2, places, new)
                 else:
                     side[at] = torch.cat([side[at], new], 2)
+
+        def update_both(keys: Tensor, values: Tensor, index: int, *rest: Any, **options: Any) -> Any:
+            update_ours(attending.index(index), keys, values)
             return update(keys, values, index, *rest, **options)
 
-        cache.update = update_ours_too
+        def update_both_indexers(keys: Tensor, index: int) -> Any:
+            update_ours(len(attending) + indexing.index(index), *halves_of(keys))
+            return update_indexer(keys, index)
+
+        cache.update, cache.update_indexer = update_both, update_both_indexers
         with masks, continuing(self, cache):
             logits = self.logits(cache, mask if attending else None, **arguments)
         output = {"logits": logits, **dict(zip(_SIDES, results, strict=True))}

@@ -38,6 +38,25 @@ class FixedLayer(DynamicLayer):
         return self._lengths[0]
 
 
+class IndexedLayer(FixedLayer):
+    """A layer of sparse attention. `indexer` holds the halves of its indexer's keys, like keys and values."""
+
+    def __init__(self, indexer: FixedLayer, *attention: Any) -> None:
+        super().__init__(*attention)
+        self.indexer = indexer
+
+    def update_indexer(self, keys: Tensor) -> Tensor:
+        return join_halves(*self.indexer.update(*halves_of(keys)))
+
+
+def halves_of(indexer_keys: Tensor) -> tuple[Tensor, ...]:
+    return indexer_keys[:, None].chunk(2, -1)
+
+
+def join_halves(*halves: Tensor) -> Tensor:
+    return torch.cat(halves, -1)[:, 0]
+
+
 def _update_ring(ring: Tensor, new: Tensor, lengths: Tensor) -> Tensor:
     """TensorRT's layer writes one run of slots. Several tokens may wrap around, so they write the whole ring.
 

@@ -20,15 +20,22 @@ from trt_quant.detection import sources_of
 from trt_quant.detection.borrowing import borrowed
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.kv_cache import Past, count_positions
-from trt_quant.generation.states import Layer, has_states, layers_of, load_states, stored_states
-from trt_quant.generation.steps import FixedStep, Step, cache_argument, keys_and_values, without_peft
+from trt_quant.generation.step_cache import (
+    Layer,
+    keeps_more_than_keys,
+    keys_and_values,
+    layers_of,
+    load_states,
+    stored_states,
+)
+from trt_quant.generation.steps import FixedStep, Step, cache_argument, without_peft
 from trt_quant.signature.inputs import Input
 from trt_quant.upstream.transformers_patches import masks_from
 
 _PLAIN_ENGINE = "For an engine without a cache, use trt_quant.compile, or --no-cache on the command line."
 
 _LAYER_TYPES = (
-    *("full_attention", "sliding_attention", "chunked_attention"),
+    *("full_attention", "sliding_attention", "chunked_attention", "indexed_attention"),
     *("linear_attention", "conv", "hybrid", "hybrid_sliding", "moe", "mlp"),
 )
 _OWN_STATE = "it keeps a state outside of transformers' cache"
@@ -53,7 +60,7 @@ class CacheLayout(NamedTuple):
         windows: For each layer, the window that its attention is masked to. None is full attention.
         unused_window: A window that the config names, and no mask applies.
         cross: An encoder-decoder's cross-attention keys and values, by the step's names for them.
-        layers: For a model with states, what each layer holds. The other lists skip those without keys.
+        layers: For a model with states or indexers, what each layer holds. `keys_and_values` orders the keys.
         states: Its recurrent and convolution states, layer by layer.
     """
 
@@ -77,7 +84,7 @@ def inspect_model(model: Any) -> CacheLayout:
         with runnable(model), torch.random.fork_rng(devices=[]):
             if not is_causal:
                 return _inspect_decoder(model, ids)
-            return _inspect_hybrid(model, ids) if has_states(model) else _inspect_causal(model, ids)
+            return _inspect_hybrid(model, ids) if keeps_more_than_keys(model) else _inspect_causal(model, ids)
     except TrtQuantError:
         raise
     except Exception as error:  # A model's code may raise anything.
@@ -115,6 +122,7 @@ def _windows(model: Any, ids: Tensor, mask: Tensor, own: Any) -> tuple[list[int 
     stated = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers]
     each = zip(layers_of(model, own), itertools.chain(stated, itertools.repeat(None)), strict=False)
     windows = [one if one in masked_to else None for layer, one in each if layer.has_keys]
+    windows += [None] * (len(keys_and_values(own)[0]) - len(windows))
     return windows, next((one for one in stated if one and one not in masked_to), None)
 
 
@@ -124,13 +132,15 @@ def _logits(model: Any, cache: Any, **arguments: Any) -> Tensor:
 
 
 def _inspect_hybrid(model: Any, ids: Tensor) -> CacheLayout:
-    """Inspect a model with states, which has no growing cache to fall back on."""
+    """Inspect a model with states or indexers, which has no growing cache to fall back on."""
     mask = torch.tensor(_MASK, device=ids.device)
     own, padded, counted, zeroed = (DynamicCache(config=model.config) for _ in range(4))
     windows, unused = _windows(model, ids, mask, padded)
     expected = _logits(model, own, input_ids=ids)
     layers, (keys, values) = layers_of(model, own), _specs(own)
-    if not any(layer.states for layer in layers) or any(len(one.max_shape) != 4 for one in keys):
+    if not any(layer.states or layer.has_indexer for layer in layers) or any(
+        len(one.max_shape) != 4 for one in keys
+    ):
         raise _refusal(model, _OWN_STATE)
     zeros = [torch.zeros_like(one) for one in stored_states(own, layers)]
     load_states(zeroed, layers, zeros)
@@ -141,7 +151,9 @@ def _inspect_hybrid(model: Any, ids: Tensor) -> CacheLayout:
     for row, count in enumerate((1, 2)):
         arguments = _step_arguments(ids[row : row + 1, :count], ids.new_zeros(1), empty)
         rows.append(step(**arguments, cache_states=[one[:1] for one in zeros]))
-    before = {name: [*map(torch.cat, zip(*(row[name] for row in rows), strict=True))] for name in _KEPT}
+    before = {
+        name: [*map(torch.cat, zip(*(row.get(name, ()) for row in rows), strict=True))] for name in _KEPT
+    }
     arguments = _step_arguments(
         ids[:, 1:].diag()[:, None], mask.sum(1) - 1, [before["keys"], before["values"]]
     )

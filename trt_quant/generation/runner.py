@@ -83,7 +83,7 @@ class LanguageModelRunner:
         elif self.description.has_fixed_cache:
             self.max_length = specs["cache_keys"][0].max_shape[2]
         self.encoder_specs = specs_of(artifact.programs[ENCODER]) if "cross_keys" in specs else {}
-        self._reads_cross_mask, self.has_states = "cross_mask" in specs, "cache_states" in specs
+        self._reads_cross_mask, self._has_states = "cross_mask" in specs, "cache_states" in specs
 
         def like_tokens(name: str) -> TensorSpec:
             symbols = (tokens.symbols[0], "tokens")
@@ -208,7 +208,7 @@ class LanguageModelRunner:
                 where="input 'attention_mask'",
                 remedy="Pad only at the ends, or compile with growing_cache=True (--growing-cache).",
             )
-        if self.has_states and int(runs.max()) > 1:
+        if self._has_states and int(runs.max()) > 1:
             raise TrtQuantError(
                 "it masks tokens between others, which would still decay the model's states",
                 where="input 'attention_mask'",

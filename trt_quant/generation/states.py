@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache
-from transformers.cache_utils import DummyLayer, LinearAttentionLayer
+from transformers.cache_utils import LinearAttentionLayer
 
 from trt_quant.compiler.export.recurrences import DELTA_RULES, IN_A_STEP, SELECTIVE_SCAN
-from trt_quant.generation.fixed_layers import FixedLayer
 from trt_quant.ir.custom_ops import UPDATE_CACHE
 from trt_quant.upstream.transformers_patches import kernels_from, kernels_of
 
@@ -43,56 +41,23 @@ class State(NamedTuple):
         return state.mT if self.is_transposed else state
 
 
-class Layer(NamedTuple):
-    """What a layer of transformers' cache holds. Some hold nothing."""
-
-    has_keys: bool
-    states: tuple[State, ...] = ()
-
-
-def has_states(model: Any) -> bool:
-    return any(isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=model.config).layers)
-
-
-def layers_of(model: nn.Module, cache: Cache) -> list[Layer]:
-    """Describe a cache of transformers that the model has filled."""
-    # The builder makes one kernel of a recurrence only if its sums run along the last axis.
-    sums_along_rows = bool(kernels_of(model, DELTA_RULES))
-
-    def states(layer: Any) -> Iterator[State]:
-        for kind in _KINDS:
-            for number, one in getattr(layer, kind, {}).items():
-                if one is not None:
-                    is_transposed = kind == "conv_states" or (sums_along_rows and one.dim() == 4)
-                    yield State(kind, number, tuple(one.shape[1:]), one.dtype, is_transposed)
-
-    return [Layer(getattr(one, "keys", None) is not None, tuple(states(one))) for one in cache.layers]
+def states_of(model: nn.Module, layer: Any) -> Iterator[State]:
+    """Describe those of a layer of transformers' cache, which the model has filled."""
+    for kind in _KINDS:
+        for number, one in getattr(layer, kind, {}).items():
+            if one is not None:
+                # The builder makes one kernel of a recurrence only if its sums run along the last axis.
+                is_transposed = kind == "conv_states" or (one.dim() == 4 and kernels_of(model, DELTA_RULES))
+                yield State(kind, number, tuple(one.shape[1:]), one.dtype, bool(is_transposed))
 
 
-def stored_states(cache: Cache, layers: Sequence[Layer]) -> list[Tensor]:
-    """Return the states of a cache of transformers, as a step returns them."""
-    pairs = zip(cache.layers, layers, strict=True)
-    return [one.stored(getattr(own, one.kind)[one.number]) for own, layer in pairs for one in layer.states]
-
-
-def load_states(cache: Cache, layers: Sequence[Layer], states: Sequence[Tensor]) -> None:
-    """Put a step's states into a cache of transformers."""
-    for own, given in zip(cache.layers, _by_layer(layers, states), strict=True):
-        _load(own, given)
-
-
-def _by_layer(layers: Sequence[Layer], states: Sequence[Tensor]) -> list[dict[State, Tensor]]:
-    remaining = iter(states)
-    return [{state: next(remaining) for state in layer.states} for layer in layers]
-
-
-def _load(own: Any, states: Mapping[State, Tensor]) -> None:
+def load_layer(own: Any, states: Mapping[State, Tensor]) -> None:
+    """Put a step's states into a layer of transformers' cache."""
     for state, stored in states.items():
         # A copy, since the model writes into it when it decodes.
         getattr(own, state.kind)[state.number] = state.restored(stored).clone()
-        getattr(own, f"is_{state.kind}_initialized")[state.number] = own.has_previous_state[state.number] = (
-            True
-        )
+        getattr(own, f"is_{state.kind}_initialized")[state.number] = True
+        own.has_previous_state[state.number] = True
         if state.kind == "conv_states":
             own.conv_kernel_size[state.number] = state.shape[-1]
 
@@ -100,7 +65,7 @@ def _load(own: Any, states: Mapping[State, Tensor]) -> None:
 class StateLayer(LinearAttentionLayer):
     def __init__(self, states: Mapping[State, Tensor], starts: Tensor) -> None:
         LinearAttentionLayer.__init__(self, 1 + max(state.number for state in states))
-        _load(self, states)
+        load_layer(self, states)
         self._given, self._starts, self._written = states, starts, dict[State, Tensor]()
 
     def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
@@ -125,49 +90,18 @@ class StateLayer(LinearAttentionLayer):
         self._written[state] = UPDATE_CACHE(self._given[state], state.stored(new), self._starts)
 
 
-class HybridLayer(StateLayer, FixedLayer):
-    """A layer with both attention and states."""
-
-    def __init__(self, states: Mapping[State, Tensor], starts: Tensor, *attention: Any) -> None:
-        StateLayer.__init__(self, states, starts)
-        FixedLayer.__init__(self, *attention)
-
-    lazy_initialization = FixedLayer.lazy_initialization
-
-
-class StepCache(Cache):
-    """A step's tensors as a cache of transformers. `layers` says which layer has which."""
-
-    def __init__(
-        self,
-        layers: Sequence[Layer],
-        keys: Sequence[Tensor],
-        values: Sequence[Tensor],
-        states: Sequence[Tensor],
-        lengths: Tensor,
-        max_length: int,
-    ) -> None:
-        pairs, made = zip(keys, values, strict=True), list[Any]()
-        starts = torch.zeros_like(lengths) if states else lengths
-        for layer, own in zip(layers, _by_layer(layers, states), strict=True):
-            attention = (*next(pairs), lengths, max_length) if layer.has_keys else ()
-            if attention:
-                made.append(HybridLayer(own, starts, *attention) if own else FixedLayer(*attention))
-            else:
-                made.append(StateLayer(own, starts) if own else DummyLayer())
-        super().__init__(layers=made)
-
-    def states(self) -> list[Tensor]:
-        return [one for layer in self.layers if isinstance(layer, StateLayer) for one in layer.results()]
-
-
 def continuing(model: nn.Module, cache: Any, two_forms: bool = False) -> AbstractContextManager[None]:
     """Let the model's recurrences go on from the cache's states: ours in an export, and else its own."""
-    read, last_read = cache.get_recurrent_state, list[Tensor | None]()
+    read, unscanned = cache.get_recurrent_state, list[Tensor]()
 
     def note(*args: Any, **kwargs: Any) -> Any:
-        last_read[:] = [read(*args, **kwargs)]
-        return last_read[0]
+        unscanned[:] = [] if (state := read(*args, **kwargs)) is None else [state]
+        return state
+
+    def from_the_state(*args: Any, **kwargs: Any) -> Any:
+        if unscanned and unscanned[0].dim() == 4:  # Each head has a scan of its own.
+            unscanned[:] = unscanned[0].unbind(1)
+        return scan(*args, **kwargs, initial_state=unscanned.pop(0) if unscanned else None)
 
     cache.get_recurrent_state = note
     forms: dict[str, Callable[..., Any]] = {SELECTIVE_SCAN: _scan_token_by_token}
@@ -175,8 +109,7 @@ def continuing(model: nn.Module, cache: Any, two_forms: bool = False) -> Abstrac
         forms = {name: functools.partial(one, two_forms=two_forms) for name, one in IN_A_STEP.items()}
     # transformers gives this scan no state, so that it starts every chunk from zeros.
     scan = forms[SELECTIVE_SCAN]
-    forms[SELECTIVE_SCAN] = lambda *args, **kwargs: scan(*args, **kwargs, initial_state=last_read[0])
-    return kernels_from(model, forms)
+    return kernels_from(model, forms | {SELECTIVE_SCAN: from_the_state})
 
 
 def _scan_token_by_token(

@@ -21,7 +21,8 @@ from trt_quant.detection.borrowing import unwrap
 from trt_quant.generation.fixed_layers import make_mask
 from trt_quant.generation.images.splicing import splicing
 from trt_quant.generation.rotary import RotaryTables
-from trt_quant.generation.states import Layer, StepCache, continuing
+from trt_quant.generation.states import continuing
+from trt_quant.generation.step_cache import Layer, StepCache, keys_and_values
 from trt_quant.upstream.transformers_patches import masks_from
 
 
@@ -204,12 +205,6 @@ class FixedStep(Step):
 def _outputs(logits: Tensor, cache: Any) -> dict[str, Any]:
     keys, values = keys_and_values(cache)
     return {"logits": logits, "keys": keys, "values": values}
-
-
-def keys_and_values(cache: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """Return those of the layers that have them."""
-    layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
-    return [layer.keys for layer in layers], [layer.values for layer in layers]
 
 
 def _tie(axis: int, first: Tensor, *others: Tensor | None) -> None:
