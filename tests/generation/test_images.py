@@ -24,6 +24,8 @@ from tests.helpers.vision_language import (
 from trt_quant import CompiledModule, TrtQuantError, TrtQuantWarning
 from trt_quant.api.compiled import artifact_of
 from trt_quant.generation.images.chunks import chunk_edges
+from trt_quant.runtime.engine import Engine
+from trt_quant.serving.warmup import warm_up
 
 # Between them they have several axes of positions, features for later layers, and attention within an image.
 _OFTEN = ("qwen3_vl", "gemma3")
@@ -227,7 +229,22 @@ def test_a_quantized_tower_is_in_the_engines(architecture, recipe):
         compiled = build(model, recipe, calibration=[WIDE, TALL, SMALL], **options)
     of_tower = [one for one in compiled.report.layers if one.kind == "linear" and ".vis" in one.name]
     assert len(of_tower) >= 6
+    on_host = safetensors.torch.load(artifact_of(compiled).attachments["images.safetensors"])
+    assert not on_host.keys() & {f"{one.name}.weight" for one in compiled.report.layers}
     assert {one.mode for one in of_tower}.isdisjoint({"float", "torch"})
     inputs = inputs_for(processor, [conversation(WIDE, "Hi")])
     assert_verified(model, compiled, **inputs)
     assert isinstance(compiled.generate(conversation(TALL, "Hi"), 2, simulate=True), str)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [("idefics3", torch.bfloat16), ("qwen2_5_vl", torch.half)]
+)
+def test_in_16_bits(architecture, dtype):
+    model, processor = vision_language(architecture)
+    compiled = build(model.to(dtype), processor=processor)
+    inputs = inputs_for(processor, [conversation(WIDE, "Hi")])
+    assert decibels(model(**inputs.to(dtype)).logits.float(), compiled.simulate(**inputs).logits.float()) > 20
+    assert_verified(model, compiled, **inputs)
+    warm_up(compiled, torch.device("cpu"), run_plan=Engine.simulate)

@@ -184,11 +184,41 @@ def _aya_vision(_):
     return processor, config | {"image_token_id": patch, "tie_word_embeddings": False}
 
 
+def _gemma4(_):
+    names = ("boi", "eoi", "boa", "eoa", "audio")
+    words = _words(image_token="<soft>", **{f"{name}_token": f"<{name}>" for name in names})
+    images = transformers.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    others = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
+    processor = transformers.Gemma4Processor(others[0], images, words, others[1], _template("<soft>"))
+    text = {
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "global_head_dim": 16,
+    }
+    text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(words)}
+    vision = {**_VISION, "patch_size": 4, "pooling_kernel_size": 2, "num_key_value_heads": 2, "head_dim": 16}
+    config = {"text_config": text | {"use_bidirectional_attention": "vision"}, "tie_word_embeddings": False}
+    return processor, config | {"vision_config": vision | {"position_embedding_size": 128}}
+
+
+def _glm4v(_):
+    start, end = "<|begin_of_image|>", "<|end_of_image|>"
+    words = _words(start, end, "<|image|>", "<|video|>", "<|begin_of_video|>", "<|end_of_video|>")
+    images = transformers.Glm4vImageProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 8192})
+    videos = transformers.Glm4vVideoProcessor()
+    processor = transformers.Glm4vProcessor(images, words, videos, _template(f"{start}<|image|>{end}"))
+    vision = {**_VISION, "depth": 2, "num_heads": 2, "patch_size": 4, "out_hidden_size": 32}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    return processor, {"text_config": {"rope_parameters": rope}, "vision_config": vision}
+
+
 _MAKERS = {
     **dict.fromkeys(("llava", "llava_next", "llava_onevision"), _llava),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"), _qwen),
     "idefics3": _idefics3,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "glm4v": _glm4v,
     "paligemma": _paligemma,
     "internvl": _internvl,
     "mistral3": _mistral3,

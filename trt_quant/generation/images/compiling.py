@@ -245,7 +245,7 @@ def _check_equal(found: Any, wanted: Any, where: str) -> None:
     ):
         if (
             ours.shape != theirs.shape
-            or (ours.float() - theirs.float()).norm() > _CLOSE * theirs.float().norm()
+            or not (ours.float() - theirs.float()).norm() <= _CLOSE * theirs.float().norm()
         ):
             raise ExportError(f"a model that is made from its config gives its {where} other inputs")
 

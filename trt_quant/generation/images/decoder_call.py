@@ -7,6 +7,7 @@ positions and the masks. An argument that a step could not reproduce is refused.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -39,7 +40,8 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 
 def read_prompt(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Return all of the step's `IMAGE_INPUTS` for a processor's output, on the CPU."""
-    arguments = pytree.tree_map_only(Tensor, Tensor.cpu, _decoder_arguments(model, inputs))
+    with _without_the_text(model):
+        arguments = _decoder_arguments(model, inputs)
     embedded, is_kept = arguments.get("inputs_embeds"), inputs["attention_mask"].bool().cpu()
     if embedded is None or embedded.shape[:2] != is_kept.shape:
         raise ExportError("its decoder does not get one embedding for each token")
@@ -57,13 +59,44 @@ def read_prompt(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _decoder_arguments(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    table, decoder, device = model.get_input_embeddings(), model.get_decoder(), device_of(model) or CPU
-    width, names = table.embedding_dim, list(inspect.signature(decoder.forward).parameters)
+def check_text_is_untouched(model: Any, inputs: Mapping[str, Any], tokens: Mapping[str, Any]) -> None:
+    """Raise if images change what the step computes from token ids alone. `tokens` are `read_prompt`'s."""
+    theirs = _decoder_arguments(model, inputs)
+    ours = _decoder_arguments(model, {name: inputs[name] for name in ("input_ids", "attention_mask")})
+    for name in _named_by(model.get_decoder()) & theirs.keys() - {
+        "attention_mask",
+        *tokens["decoder_inputs"],
+    }:
+        wanted, found = theirs[name], ours.get(name)
+        if torch.is_tensor(wanted) and wanted.is_floating_point():
+            rows = ~tokens["is_image"] if name == "inputs_embeds" else ...
+            if found is None or not torch.equal(wanted[rows], found[rows]):
+                raise ExportError(f"the images also change its decoder's `{name}` for the text")
 
-    def blank(ids: Tensor) -> Tensor:
-        # The step looks the text up. What is still NaN at the decoder is no image.
-        return torch.full((*ids.shape, width), torch.nan, dtype=model.dtype, device=device)
+
+@contextlib.contextmanager
+def _without_the_text(model: Any) -> Iterator[None]:
+    """Let the tables of tokens give NaN. What is still NaN at the decoder is left to the step."""
+
+    def blank(table: Any, ids: Tensor) -> Tensor:
+        return torch.full((*ids.shape, table.embedding_dim), torch.nan, dtype=model.dtype, device=ids.device)
+
+    tables = (one for one in model.get_decoder().modules() if isinstance(one, nn.Embedding))
+    with contextlib.ExitStack() as stack:
+        for table in {model.get_input_embeddings(), *tables}:
+            stack.enter_context(replacing_forward(table, functools.partial(blank, table)))
+        yield
+
+
+def _named_by(decoder: nn.Module) -> set[str]:
+    """The model passes on whatever it was given, but a module must name an argument to use it."""
+    kinds = {type(module) for module in decoder.modules()}
+    return {name for kind in kinds for name in inspect.signature(kind.forward).parameters}
+
+
+def _decoder_arguments(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    decoder, device = model.get_decoder(), device_of(model) or CPU
+    names = list(inspect.signature(decoder.forward).parameters)
 
     def stop(*args: Any, **kwargs: Any) -> None:
         if args:
@@ -74,7 +107,6 @@ def _decoder_arguments(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return one.to(device, model.dtype if one.is_floating_point() else None)
 
     with (
-        replacing_forward(table, blank),
         replacing_forward(decoder, stop),
         # An engine's arguments must not depend on whether this prompt happens to have padding.
         with_every_mask(),
@@ -85,7 +117,7 @@ def _decoder_arguments(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         try:
             model.generate(**pytree.tree_map_only(Tensor, placed, dict(inputs)))
         except _Reached as reached:
-            return reached.args[0]
+            return pytree.tree_map_only(Tensor, Tensor.cpu, reached.args[0])
     raise ExportError("it does not call its text decoder")
 
 
@@ -126,9 +158,7 @@ def _reach_of(mask: Tensor | None, is_kept: Tensor, windows: tuple[int | None, .
 
 def _own_inputs(decoder: nn.Module, arguments: Mapping[str, Any], is_image: Tensor) -> Iterator[Any]:
     """Yield the decoder's further arguments: the mask of the image tokens, or features for each of them."""
-    # The model passes on whatever it was given, but a module must name an argument to use it.
-    kinds = {type(module) for module in decoder.modules()}
-    named = {name for kind in kinds for name in inspect.signature(kind.forward).parameters}
+    named = _named_by(decoder).difference(_OF_EVERY_STEP)
 
     def is_mask(one: Any) -> bool:
         return torch.is_tensor(one) and one.dtype == torch.bool and one.equal(is_image)
@@ -142,5 +172,6 @@ def _own_inputs(decoder: nn.Module, arguments: Mapping[str, Any], is_image: Tens
         return one.new_zeros(*is_image.shape, one.shape[1]).index_put((is_image,), one)
 
     for name, value in arguments.items():
-        if name in named.difference(_OF_EVERY_STEP) and pytree.tree_any(torch.is_tensor, value):
+        is_of_the_text = torch.is_tensor(value) and value.isnan().all()
+        if name in named and pytree.tree_any(torch.is_tensor, value) and not is_of_the_text:
             yield name, pytree.tree_map(lambda one: for_each_token(name, one), value)  # noqa: B023

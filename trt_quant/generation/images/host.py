@@ -89,10 +89,13 @@ class Host:
         described, weights = json.loads(attachments[IMAGES]), safetensors.torch.load(attachments[WEIGHTS])
         self.stages = {name: Stage.decode(one) for name, one in described["stages"].items()}
         self._model, dtype = _skeleton(described), getattr(torch, described["dtype"])
+        of_decoder = set(self._model.get_decoder().modules())
         for path, module in self._model.named_modules():
             for name, meta in _tensors_of(module).items():
                 # With no elements, a weight that the file lacks fails if it is used.
                 missing = torch.empty(0, dtype=dtype if meta.is_floating_point() else meta.dtype)
+                if module in of_decoder and meta.is_floating_point():  # It belongs to the text, which is NaN.
+                    missing = torch.tensor(torch.nan, dtype=dtype).expand(meta.shape)
                 values = weights.get(f"{path}.{name}".lstrip("."), missing)
                 is_parameter = isinstance(meta, nn.Parameter)
                 setattr(module, name, nn.Parameter(values, requires_grad=False) if is_parameter else values)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from trt_quant.errors import ExportError
-from trt_quant.generation.images.decoder_call import read_prompt, replacing_forward
+from trt_quant.generation.images.decoder_call import check_text_is_untouched, read_prompt, replacing_forward
 from trt_quant.generation.images.stages import BOUNDARIES, PREVIOUS, Call, Stage, attending_by_mask
 from trt_quant.upstream.torch_patches import pretending_to_export
 from trt_quant.upstream.transformers_patches import collected_outputs
@@ -65,6 +65,17 @@ class _Seen:
 
 def trace(model: Any, inputs: Mapping[str, Any], excluded: set[str]) -> Trace:
     """Run a model that is prepared as for export. It adds to `excluded`, the modules that are no stages."""
+    with _standing_in(model, excluded) as tracer:
+        tokens = read_prompt(model, inputs)
+    with _standing_in(model, excluded):
+        check_text_is_untouched(model, inputs, tokens)
+    read = tracer.read.keys() - map(id, model.get_decoder().parameters())
+    weights = {path for path, one in model.state_dict(keep_vars=True).items() if id(one) in read}
+    return Trace(tracer.runs(), tokens, tracer.on_host, weights)
+
+
+@contextlib.contextmanager
+def _standing_in(model: Any, excluded: set[str]) -> Iterator[_Tracer]:
     tracer = _Tracer(model, excluded)
     with contextlib.ExitStack() as stack:
         for path, module in _outside_the_decoder(model):
@@ -76,9 +87,7 @@ def trace(model: Any, inputs: Mapping[str, Any], excluded: set[str]) -> Trace:
                 call = functools.partial(tracer.call, path, module, module.forward)
                 stack.enter_context(replacing_forward(module, call))
         with tracer:
-            tokens = read_prompt(model, inputs)
-    weights = {path for path, one in model.state_dict(keep_vars=True).items() if id(one) in tracer.read}
-    return Trace(tracer.runs(), tokens, tracer.on_host, weights)
+            yield tracer
 
 
 def _like_linear(layer: nn.Linear, input: Tensor) -> Tensor:
@@ -106,6 +115,7 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, model: Any, excluded: set[str]) -> None:
         super().__init__()
         self._model, self._excluded, self._is_inside = model, excluded, False
+        self._heavy = {one for _, one in _outside_the_decoder(model) if any(map(multiplies, one.modules()))}
         self._seen: list[_Seen] = []
         self._generator = torch.Generator().manual_seed(0)
         # The values keep their ids from being used again.
@@ -129,7 +139,7 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         if self._is_inside:
             return forward(*args, **kwargs)
-        if path not in self._excluded and any(map(multiplies, module.modules())):
+        if path not in self._excluded and module in self._heavy:
             self._is_inside = True
             try:
                 result = self._as_stage(path, module, forward, args, kwargs)
