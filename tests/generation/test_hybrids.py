@@ -28,7 +28,13 @@ from trt_quant.generation.states import StateLayer
 from trt_quant.quantization.legacy import quantize_linear_layers
 from trt_quant.runtime.engine import Engine
 
-_MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_n_groups": 2}
+_MAMBA_2 = {
+    "mamba_d_ssm": 128,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_state": 16,
+    "mamba_n_groups": 2,
+}
 HYBRIDS = {
     "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": {
@@ -40,7 +46,13 @@ HYBRIDS = {
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 16,
     },
-    "falcon_h1": {"num_key_value_heads": 2, "num_hidden_layers": 1, "mamba_d_ssm": 128, **_MAMBA_2},
+    # transformers limits the time step in prefill alone.
+    "falcon_h1": {
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 1,
+        "time_step_limit": (0.5, 9.0),
+        **_MAMBA_2,
+    },
     "mamba": {"num_hidden_layers": 1},
 }
 EACH = ["lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in list(HYBRIDS)[1:])]
@@ -60,7 +72,7 @@ def pair(architecture):
 @pytest.mark.parametrize("simulate", [True, pytest.param(False, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("architecture", EACH)
 def test_prompts_of_unequal_lengths_and_across_chunks(architecture, simulate):
-    """One is shorter than the convolution's kernel, and one ends in a chunk of a single token."""
+    """One is shorter than the convolution's kernel, and one is a token longer than a chunk."""
     model, compiled = pair(architecture)
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(1, VOCABULARY, (n,), generator=generator).tolist() for n in (300, 1, 257, 5)]
@@ -80,6 +92,12 @@ def test_beams_reorder_the_states(architecture):
 def test_verify_covers_the_states(architecture):
     model, compiled = pair(architecture)
     assert any("decoding after" in one.name for one in assert_verified(model, compiled, IDS, MASK).others)
+
+
+@pytest.mark.slow
+def test_verify_passes_when_every_trial_starts_from_an_empty_cache():
+    model = hybrid("lfm2")
+    assert_verified(model, build(model, max_length=3), IDS[:, :3])
 
 
 def test_verify_finds_a_state_that_is_kept_wrongly(monkeypatch):

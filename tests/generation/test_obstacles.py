@@ -111,7 +111,7 @@ def test_verify_decodes_rows_of_unequal_lengths_up_to_the_last_slot():
 
 @pytest.mark.slow
 def test_a_text_is_completed_alone_if_padding_would_move_its_positions():
-    model, texts = causal("bart", init_std=0.3), ["Bees", "Prices rose in spring,"]
+    model, texts = causal("bart", init_std=0.3), ["Bees", "Prices rose"]
     with pytest.warns(TrtQuantWarning, match="growing cache"):
         compiled = build(model, max_length=16, tokenizer=tokenizer())
     assert compiled.generate(texts, 3, simulate=True) == [eager_text(model, text, 3) for text in texts]

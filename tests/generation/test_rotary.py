@@ -69,6 +69,16 @@ def test_a_saved_file_verifies_and_serves(tmp_path):
     assert [one.text for one in answer.choices] == [eager_text(model, one, 8) for one in prompts]
 
 
+def test_a_direct_call_switches_for_the_whole_batch():
+    model, compiled = pair("phi3")
+    ids = torch.tensor([prompt_of(SWITCH + 1)] * 2)
+    mask = (torch.arange(SWITCH + 1) < torch.tensor([[9], [SWITCH + 1]])).long()
+    found, expected = (
+        call(ids, attention_mask=mask).logits[mask.bool()] for call in (compiled.simulate, model)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_position_beyond_the_tables_is_refused():
     with pytest.raises(TrtQuantError, match="position_ids"):
         pair("phi3")[1].simulate(IDS[:1, :1], position_ids=torch.tensor([[300]]))
@@ -84,4 +94,5 @@ def test_a_growing_cache_stops_at_the_switch():
 def test_up_to_the_length_at_which_it_changes(kind):
     dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": SWITCH}
     model = long_rope("llama") if kind == "longrope" else causal(eos_token_id=None, **dynamic)
+    model(torch.tensor([prompt_of(SWITCH + 99)]))
     assert_generates_alone(model, build(model, max_length=SWITCH), [prompt_of(2), prompt_of(SWITCH - 4)], 4)

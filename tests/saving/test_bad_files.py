@@ -52,8 +52,8 @@ def test_a_part_that_was_swapped_or_left_out(saved, part):
 
 
 def test_a_newer_format(saved):
-    edit_manifest(saved, lambda manifest: manifest.update(version=5, parts=None))
-    refusal(saved, "format 5, which is newer.*pip install --upgrade trt-quant")
+    edit_manifest(saved, lambda manifest: manifest.update(version=6, parts=None))
+    refusal(saved, "format 6, which is newer.*pip install --upgrade trt-quant")
 
 
 @pytest.mark.parametrize("key", ["version", "libraries", "report", "signature", "program", "parts"])

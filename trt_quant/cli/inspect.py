@@ -19,7 +19,7 @@ from trt_quant.report.text import table
 from trt_quant.saving.archive import open_archive
 from trt_quant.saving.manifest import Manifest, TensorEntry
 
-_CACHE = re.compile(r"(cache|past|cross)_(keys|values)")
+_CACHE = re.compile(r"(cache|past|cross)_(keys|values|states)")
 _CHECKED_UNASKED_BYTES = 200 * 10**6
 
 
@@ -90,7 +90,8 @@ def _describe_inputs(manifest: Manifest) -> Iterator[str]:
     if cache:
         (rows, _, slots, _), size = cache[0].max_shape, format_bytes(sum(map(_most_bytes, cache)))
         tokens = manifest.max_length or slots
-        yield f"KV cache: {size} for {rows} sequence{'s' * (rows > 1)} of {tokens} tokens"
+        label = "Cache and states" if any("states" in one.name for one in cache) else "KV cache"
+        yield f"{label}: {size} for {rows} sequence{'s' * (rows > 1)} of {tokens} tokens"
     elif manifest.inputs:
         inputs = [f"{one.name} {one.dtype} {one.describe_shape()}" for one in manifest.inputs]
         yield f"Inputs: {abridged(inputs, 2)}"

@@ -201,7 +201,7 @@ class _Steps:
             ]
         if self._states:
             # Each row has its own, so that one which reads another's shows.
-            shares = torch.linspace(1, 0.5, len(lengths)).view(-1, 1, 1, 1)
+            shares = (torch.linspace(1, 0.5, len(lengths)) * (counts[:, 0] > 0)).view(-1, 1, 1, 1)
             arguments["cache_states"] = [(one * shares).to(one.dtype).contiguous() for one in self._states]
         return arguments
 

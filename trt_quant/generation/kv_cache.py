@@ -142,6 +142,9 @@ class FixedCache:
         tokens = pytree.tree_map(lambda one: one.cpu()[rows, order[:, :width]].to(self._device), tokens)
         if (edges := chunk_edges(width, self.chunk, tokens.get("sees_ahead"))) is None:
             return self._prefill_apart((ids, mask, positions, images), every_logit)
+        if "cache_states" in self._buffers and "sees_ahead" not in tokens and edges[-2] == width - 1 > 1:
+            # A step of one token decodes, for which some models have other arithmetic.
+            edges[-2] -= 1
         wanted = torch.arange(width) if every_logit else (lengths - 1).clamp(min=0).unique()
         logits = []
         for start, stop in itertools.pairwise(edges):

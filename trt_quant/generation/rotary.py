@@ -79,7 +79,10 @@ class RotaryTables:
                 torch.zeros((), dtype=model.dtype, device=device_of(module) or CPU),
             )
             named = {} if layer_type is None else {"layer_type": layer_type}
-            parts = [own(like, torch.arange(length, device=like.device)[None], **named) for length in lengths]
+            # The first call undoes what a longer text may have left in a dynamic one.
+            _, *parts = [
+                own(like, torch.arange(length, device=like.device)[None], **named) for length in (1, *lengths)
+            ]
             table = pytree.tree_map(lambda *each: torch.cat(each, 1)[0], *parts)
             self._tables.setdefault(module, {})[layer_type] = table
 

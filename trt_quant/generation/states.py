@@ -90,8 +90,11 @@ class StateLayer(LinearAttentionLayer):
         self._written[state] = UPDATE_CACHE(self._given[state], state.stored(new), self._starts)
 
 
-def continuing(model: nn.Module, cache: Any, two_forms: bool = False) -> AbstractContextManager[None]:
-    """Let the model's recurrences go on from the cache's states: ours in an export, and else its own."""
+def continuing(model: nn.Module, cache: Any, **step: Any) -> AbstractContextManager[None]:
+    """Let the model's recurrences go on from the cache's states: ours in an export, and else its own.
+
+    `step` has the arguments that only ours take.
+    """
     read, unscanned = cache.get_recurrent_state, list[Tensor]()
 
     def note(*args: Any, **kwargs: Any) -> Any:
@@ -106,7 +109,7 @@ def continuing(model: nn.Module, cache: Any, two_forms: bool = False) -> Abstrac
     cache.get_recurrent_state = note
     forms: dict[str, Callable[..., Any]] = {SELECTIVE_SCAN: _scan_token_by_token}
     if torch.compiler.is_exporting():
-        forms = {name: functools.partial(one, two_forms=two_forms) for name, one in IN_A_STEP.items()}
+        forms = {name: functools.partial(one, **step) for name, one in IN_A_STEP.items()}
     # transformers gives this scan no state, so that it starts every chunk from zeros.
     scan = forms[SELECTIVE_SCAN]
     return kernels_from(model, forms | {SELECTIVE_SCAN: from_the_state})

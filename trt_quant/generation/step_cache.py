@@ -99,6 +99,13 @@ class StepCache(Cache):
             else:
                 made.append(StateLayer(own, starts) if own else DummyLayer())
         super().__init__(layers=made)
+        self._lengths = lengths
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        state: Any = super().get_recurrent_state(layer_idx, state_idx)
+        # Given a state, the model's own code would decode a prompt of one token, which ours prefills.
+        is_empty = not (torch.compiler.is_exporting() or self._lengths.any() or state is None or state.any())
+        return None if is_empty else state
 
     def states(self) -> list[Tensor]:
         return [one for layer in self.layers if isinstance(layer, StateLayer) for one in layer.results()]

@@ -194,7 +194,7 @@ class FixedStep(Step):
         context = cross_keys, cross_values, cross_mask
         masks = functools.partial(make_mask, cache_lengths, self._max_length, self._key_lengths, sees_ahead)
         # With two slots prefill would have one length, which TensorRT would then fix for decoding too.
-        recurrences = continuing(self, cache, two_forms=self._max_length > 2)
+        recurrences = continuing(self, cache, lengths=cache_lengths, two_forms=self._max_length > 2)
         with masks_from(masks), recurrences, self._rotations.in_use(is_long):
             logits = self.logits(
                 cache, every_slot, input_ids, position_ids, logit_indices, *context, **images

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.kv_cache import FixedCache, count_positions
+from trt_quant.generation.kv_cache import FixedCache
 
 
 class SwitchingCache(FixedCache):
@@ -36,9 +36,10 @@ class SwitchingCache(FixedCache):
         images: Mapping[str, Any] | None = None,
         every_logit: bool = False,
     ) -> Tensor:
-        positions = count_positions(mask, skip_padding=True) if positions is None else positions
-        self._buffers["is_long"].copy_((positions * mask).amax(1) >= self._switch)
         self._counts.copy_(mask.bool().sum(1))
+        # A direct call gives positions. It switches for the whole batch, as the model's forward does.
+        longest = self._counts if positions is None else positions.max() + 1
+        self._buffers["is_long"].copy_(longest > self._switch)
         self._has_images = bool(images)
         for kept, own, is_token in zip(self._tokens, ids, mask.bool(), strict=True):
             first = own[is_token][: len(kept)]

@@ -11,7 +11,7 @@ class Memory:
 
     Attributes:
         weights: As the builder stores them, with the constants of the calls that PyTorch runs.
-        cache: A language model's KV cache.
+        cache: A language model's KV cache, and a hybrid's states.
         scratch: The values between kernels. None if the builder does not say.
     """
 

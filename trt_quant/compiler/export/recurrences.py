@@ -32,7 +32,7 @@ def _in_chunks(*operands: Any) -> Results:
 def _for_one_token(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, state: Tensor
 ) -> Results:
-    """`in_chunks` for the first token, as products and sums, which the builder fuses around the state."""
+    """`RECURRENCE` for the first token, as products and sums, which the builder fuses around the state."""
     query, key, decay = (one[:, 0, :, None] for one in (query, key, decay))
     value, state = value[:, 0, ..., None], state * decay.exp()
 
@@ -104,10 +104,11 @@ def state_space_scan(
     dt_softplus: bool,
     initial_states: Tensor,
     dt_limit: tuple[float, float] = (0.0, math.inf),
+    lengths: Tensor,
     two_forms: bool = False,
     **_: Any,
 ) -> Results:
-    """Mamba-2's scan from a state. Like transformers, this limits `dt` in prefill alone."""
+    """Mamba-2's scan after `lengths` tokens. Like transformers, this limits `dt` in prefill alone."""
     inputs, heads = hidden_states.float(), hidden_states.shape[2]
     query, key = _for_each_head(C.float(), heads), _for_each_head(B.float(), heads)
     dt = dt + dt_bias.to(dt.dtype)
@@ -116,8 +117,9 @@ def state_space_scan(
     def scan(form: Callable[..., Results], steps: Tensor) -> Results:
         return form(query, key, inputs * steps, A.float()[:, None] * steps, None, initial_states.float())
 
-    result, state = scan(_in_chunks, dt.clamp(*dt_limit))
+    result, state = scan(_in_chunks, limited := dt.clamp(*dt_limit))
     if two_forms:
+        dt = torch.where(lengths[:, None, None, None] == 0, limited, dt)
         result, state = _either_form((result, state), scan(_for_one_token, dt), inputs.shape[1])
     return result + D[:, None] * inputs, state
 

@@ -17,7 +17,10 @@ from trt_quant.common.text import first_line
 from trt_quant.compiler.export.lora import STACK_PREFIX
 from trt_quant.compiler.passes.normalizing.decompositions import decompositions
 from trt_quant.compiler.passes.normalizing.devices import forget_devices
-from trt_quant.compiler.passes.normalizing.mutations import remove_plain_mutations
+from trt_quant.compiler.passes.normalizing.mutations import (
+    remove_plain_mutations,
+    written_through_hidden_views,
+)
 from trt_quant.errors import ExportError, TrtQuantError
 from trt_quant.ir.custom_ops import EXPERT_LINEAR
 from trt_quant.ir.graph import Graph, fake_of, module_name, named_arguments, set_argument
@@ -55,9 +58,12 @@ def import_program(program: ExportedProgram) -> Graph:
 
 
 def _functionalized(program: ExportedProgram) -> ExportedProgram:
+    # torch would lose a write through such a view, unless the call is decomposed.
+    hiding = written_through_hidden_views(program.graph)
+    every = torch.export.default_decompositions() if hiding else {}
     try:
         with keyed_pytrees(), without_debugging_aids():
-            return program.run_decompositions({})
+            return program.run_decompositions({one: every[one] for one in hiding if one in every})
     except Exception as error:
         raise ExportError(
             f"torch.export can't remove the model's in-place operators or its vmap: {first_line(error)}",

@@ -6,7 +6,9 @@ import itertools
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
 
 from trt_quant.ir.graph import Graph, fake_of
 from trt_quant.ir.operators import aten
@@ -17,6 +19,8 @@ _SCATTERS = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: at
 
 def remove_plain_mutations(graph: Graph) -> bool:
     """Turn ``y.relu_()`` into ``y.relu()`` where nothing else sees `y`. Return whether none is left."""
+    if written_through_hidden_views(graph.fx):
+        return False
     for node in graph.calls():
         if not is_mutating(node):
             continue
@@ -32,6 +36,13 @@ def remove_plain_mutations(graph: Graph) -> bool:
         elif node.target is not aten.copy_.default or not _scatter_instead(graph, node):
             return False
     return True
+
+
+def written_through_hidden_views(graph: fx.Graph) -> set[Any]:
+    """Return the operators that make an undeclared view of memory which some call writes."""
+    written = _storages([node for node in graph.nodes if is_mutating(node)])
+    sharing = (node for node in graph.nodes if written and written & _storages([node]))
+    return {node.target for node in sharing if _hides_a_view(node)}
 
 
 def _scatter_instead(graph: Graph, copy: fx.Node) -> bool:
@@ -77,6 +88,20 @@ def _may_alias(node: fx.Node) -> bool:
     # Batch norm has that tag only for its running statistics.
     is_suspect = torch.Tag.maybe_aliasing_or_mutating in node.target.tags and "norm" not in str(node.target)
     return returns_a_view or is_suspect
+
+
+def _hides_a_view(node: fx.Node) -> bool:
+    """Whether a result shares an operand's memory, though the schema doesn't say so, as ``type_as``'s may."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    is_declared = any(result.alias_info for result in node.target._schema.returns)
+    return not is_declared and not _storages([node]).isdisjoint(_storages(node.all_input_nodes))
+
+
+def _storages(nodes: list[fx.Node]) -> set[StorageWeakRef]:
+    fakes = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+    stored = (one for one in fakes if isinstance(one, Tensor) and torch._C._has_storage(one))
+    return {StorageWeakRef(one.untyped_storage()) for one in stored}
 
 
 def _same_result_type(graph: Graph, twin: Any, node: fx.Node) -> bool:
