@@ -13,6 +13,7 @@ from trt_quant.data.calibration import batches_for
 from trt_quant.data.conversations import images_of, with_images_opened
 from trt_quant.data.image_prompts import process
 from trt_quant.data.text import BatchLimits
+from trt_quant.generation.prompting import encode_chat
 
 IMAGE = picture(20, 12)
 
@@ -47,11 +48,20 @@ def test_what_it_refuses(part, message):
         opened(part)
 
 
-def test_a_template_that_reads_only_parts_still_gets_the_text():
-    processor = vision_language("llava")[1]
-    processor.chat_template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
-    found = process(processor, [{"role": "user", "content": "Bees"}])
-    assert processor.decode(found["input_ids"][0]) == "Bees"
+@pytest.mark.parametrize("text", ["Bees", "e"])
+def test_a_template_that_reads_only_parts_still_gets_the_text(text):
+    processor, asked = vision_language("llava")[1], [{"role": "user", "content": text}]
+    processor.chat_template = "user: {% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    processor.tokenizer.chat_template = processor.chat_template
+    expected = inputs_for(processor, [conversation(text)])["input_ids"]
+    assert torch.equal(process(processor, asked)["input_ids"], expected)
+    assert encode_chat(processor.tokenizer, asked) == expected[0].tolist()
+
+
+def test_a_template_that_cuts_reasoning_out_still_gets_texts():
+    processor, asked = vision_language("llava")[1], [{"role": "user", "content": "Hm.</think>Bees"}]
+    processor.chat_template = "{{ (messages[0].content | string).split('</think>')[-1] }}"
+    assert torch.equal(process(processor, asked)["input_ids"], inputs_for(processor, [asked])["input_ids"])
 
 
 def test_images_and_conversations_become_batches(tmp_path):

@@ -7,7 +7,7 @@ import binascii
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trt_quant.common.files import as_path
@@ -17,6 +17,7 @@ from trt_quant.errors import TrtQuantError
 Conversation = list[dict[str, Any]]
 
 _SOURCES = ("image", "url", "path", "base64", "image_url")
+_MARK = "some words of a message"
 _FORM = 'Write {"role": "user", "content": ...}, with a text or a list of parts of the types text and image.'
 
 
@@ -71,7 +72,26 @@ def with_plain_texts(conversation: Conversation) -> Conversation:
     ]
 
 
-def with_parts(conversation: Conversation) -> Conversation:
+def in_the_form_of(template: Callable[[Conversation], str], conversation: Conversation) -> Conversation:
+    """Turn each text into a list of parts if the template drops it otherwise, as LLaVA's silently does."""
+
+    def shown(messages: Conversation) -> int:
+        try:
+            return template(messages).count(_MARK)
+        except Exception:  # A template may raise anything.
+            return 0
+
+    # The real texts prove nothing: a short one is in the template's own words, and reasoning is cut out.
+    is_text = [isinstance(one.get("content"), str) for one in conversation]
+    marked = [
+        one | {"content": _MARK} if own else one for one, own in zip(conversation, is_text, strict=True)
+    ]
+    if (count := shown(marked)) >= sum(is_text) or shown(_with_parts(marked)) <= count:
+        return conversation
+    return _with_parts(conversation)
+
+
+def _with_parts(conversation: Conversation) -> Conversation:
     return [
         one | {"content": [{"type": "text", "text": one["content"]}]}
         if isinstance(one.get("content"), str)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,10 @@ from trt_quant.data import media
 from trt_quant.data.conversations import (
     Conversation,
     images_of,
+    in_the_form_of,
     is_conversation,
     question_about,
     with_images_opened,
-    with_parts,
 )
 from trt_quant.errors import TrtQuantError
 
@@ -66,12 +67,9 @@ def process(processor: Any, prompt: str | Conversation, images: Sequence[Any] = 
             found = processor(text=[prompt], images=images or None, return_tensors="pt")
         else:
             template = None if processor.chat_template else processor.tokenizer.chat_template
-            written = processor.apply_chat_template(prompt, chat_template=template)
-            # LLaVA's template, for one, silently drops a content that is no list of parts.
-            texts = (one["content"] for one in prompt if isinstance(one.get("content"), str))
-            found = processor.apply_chat_template(
-                prompt if all(text.strip() in written for text in texts) else with_parts(prompt),
-                chat_template=template,
+            apply = functools.partial(processor.apply_chat_template, chat_template=template)
+            found = apply(
+                in_the_form_of(apply, prompt),
                 add_generation_prompt=True,
                 tokenize=True,
                 return_dict=True,

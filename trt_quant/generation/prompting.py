@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.common.text import first_line
-from trt_quant.data.conversations import is_conversation
+from trt_quant.data.conversations import in_the_form_of, is_conversation
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import preprocessors
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
@@ -48,6 +48,7 @@ def encode_chat(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
         raise TrtQuantError(
             "the tokenizer has no chat template", remedy="Send plain text, without `chat` (--chat)."
         )
+    messages = in_the_form_of(lambda one: tokenizer.apply_chat_template(one, tokenize=False), messages)
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
             "input_ids"
