@@ -12,6 +12,7 @@ import torch
 
 import trt_quant
 from tests.helpers.language_models import IDS, build, with_int8_weights
+from tests.helpers.serving import client_for, serving
 from tests.helpers.support import assert_verified, decibels
 from tests.helpers.vision_language import (
     ARCHITECTURES,
@@ -117,6 +118,39 @@ def test_texts_take_their_images_in_order():
     assert compiled.generate(["Hi", "Ho"], 4, chat=True, images=[WIDE, TALL], simulate=True) == expected[:2]
     texts = processor.apply_chat_template(asked, add_generation_prompt=True)
     assert compiled.generate(texts, 4, images=[WIDE, TALL], simulate=True) == expected
+
+
+@pytest.mark.slow
+def test_the_server_takes_the_processors_template():
+    model, processor, compiled = trio("gemma3")
+    asked = [{"role": "user", "content": "Bees"}]
+    with serving(compiled) as address:
+        answer = client_for(address).chat.completions.create(
+            model="tiny", messages=asked, max_tokens=4, temperature=0
+        )
+    assert [answer.choices[0].message.content] == answers(model, processor, [asked], 4)
+
+
+@pytest.mark.slow
+def test_a_plain_text_needs_no_processor():
+    model, processor, compiled = trio("gemma3")
+    without = CompiledModule(artifact_of(compiled).attach({"processor/processor_config.json": b""}))
+    expected = model.generate(**processor.tokenizer("Bees", return_tensors="pt"), max_new_tokens=3)[0, -3:]
+    assert without.generate("Bees", 3, simulate=True) == processor.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.exhaustive
+def test_the_users_tokenizer_keeps_its_template(tmp_path):
+    model, processor = vision_language("llava")
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    words, asked = processor.tokenizer, [{"role": "user", "content": "Bees"}]
+    words.chat_template = "Q:{{ messages[0].content }} A:"
+    with pytest.warns(TrtQuantWarning, match="never reach"):
+        build(tmp_path, tokenizer=words, max_length=32).save(tmp_path / "m.trtq", simulator=True)
+    expected = model.generate(**words.apply_chat_template(asked, return_tensors="pt"), max_new_tokens=4)
+    found = trt_quant.load(tmp_path / "m.trtq").generate(asked, 4, simulate=True)
+    assert found == words.decode(expected[0, -4:], skip_special_tokens=True)
 
 
 @pytest.mark.slow

@@ -109,6 +109,8 @@ class LanguageModelCompiler:
                 "nor does the engine. transformers' generate drops older tokens, so it differs beyond that "
                 "length. Remove the window from the config."
             )
+        # The user's own template goes before that of a processor that we found.
+        self._chats_by_tokenizer = bool(getattr(tokenizer, "chat_template", None)) and not is_whole(processor)
         tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None and self._tower else tokenizer
         self.tokenizer = find_tokenizer(model) if tokenizer is None else tokenizer
         whole = self._tower.processor if self._tower and is_whole(self._tower.processor) else None
@@ -234,6 +236,7 @@ class LanguageModelCompiler:
             max_length=slots,
             rotary_switch=self._switch,
             refills_at_switch=self._switch is not None and refills_at(without_peft(model), self._switch),
+            chats_by_tokenizer=self._chats_by_tokenizer,
             **(tower.description if tower else {}),
         )
         if tower is not None:

@@ -31,21 +31,35 @@ def encode_prompts(
         for one in prompts
     ]
     within = [conversations.images_of(one) if conversations.is_conversation(one) else [] for one in prompts]
-    if images or any(within):
-        runner.check_takes_images()
+    if not images and not any(within):
+        runner.check_has_images(False)
+        return [Encoded(encode_text(runner, tokenizer, one, chat)) for one in prompts]
+    runner.check_takes_images()
     rest = [*map(conversations.open_image, spare)]
     if (processor := runner.processor) is None:
         rows = [_tokens(tokenizer, one, chat) for one in prompts]
         if any(within) and rest:
             raise TrtQuantError("there are more images than parts for them", remedy="Leave the others out.")
-        every = [*itertools.chain(*within), *rest]
-        return _widened(runner, tokenizer, rows, every) if every else [*map(Encoded, rows)]
+        return _widened(runner, tokenizer, rows, [*itertools.chain(*within), *rest])
     shares = _share_out(prompts, rest, image_prompts.placeholder_of(processor))
     runner.check_has_images(all(own or inner for own, inner in zip(shares, within, strict=True)))
     return [
-        _processed(processor, tokenizer, prompt, chat, own, has_images=bool(own or inner))
+        _processed(processor, prompt, chat, own)
+        if own or inner
+        else Encoded(encode_text(runner, tokenizer, prompt, chat))
         for prompt, own, inner in zip(prompts, shares, within, strict=True)
     ]
+
+
+def encode_text(
+    runner: LanguageModelRunner, tokenizer: Callable[[], Any], prompt: Any, chat: bool
+) -> list[int]:
+    """Return the tokens of a prompt with no images. Only a chat needs the processor, for its template."""
+    is_chat = conversations.is_conversation(prompt) or (chat and isinstance(prompt, str))
+    processor = runner.processor if is_chat and not runner.description.chats_by_tokenizer else None
+    if processor is None or not processor.chat_template:
+        return _tokens(tokenizer, prompt, chat)
+    return _processed(processor, prompt, chat, []).ids
 
 
 def _tokens(tokenizer: Callable[[], Any], prompt: Any, chat: bool) -> list[int]:
@@ -68,18 +82,14 @@ def _share_out(prompts: Sequence[Any], images: list[Any], placeholder: str) -> l
     ]
 
 
-def _processed(
-    processor: Any, tokenizer: Callable[[], Any], prompt: Any, chat: bool, images: list[Any], has_images: bool
-) -> Encoded:
+def _processed(processor: Any, prompt: Any, chat: bool, images: list[Any]) -> Encoded:
     if isinstance(prompt, str) and chat:
         prompting.check_text(prompt)
         is_placed = image_prompts.placeholder_of(processor) in prompt
         prompt, images = conversations.question_about([] if is_placed else images, prompt), images * is_placed
-    if not has_images and not (conversations.is_conversation(prompt) and processor.chat_template):
-        return Encoded(_tokens(tokenizer, prompt, chat))
     found = image_prompts.process(processor, prompt, images)
     found.pop("attention_mask", None)
-    return Encoded(found.pop("input_ids")[0].tolist(), found if has_images else None)
+    return Encoded(found.pop("input_ids")[0].tolist(), found)
 
 
 def _widened(

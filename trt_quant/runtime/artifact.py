@@ -41,6 +41,7 @@ class LanguageModel:
         image_length: The number of times that `image_token` is repeated for one image.
         image_inputs: What its processor makes for a prompt with images, besides the token ids and their mask.
         needs_images: Whether a prompt's text attends in both directions, which only its processor marks.
+        chats_by_tokenizer: Whether a chat with no images takes the tokenizer's template, not the processor's.
         why_no_images: For a model with a vision tower that was compiled for text alone, the reason.
         counts_padding: Whether its code takes positions from the cache's length, which padding may change.
         rotary_switch: The length beyond which a ``longrope`` embedding changes, if a row can pass it.
@@ -58,6 +59,7 @@ class LanguageModel:
     image_length: int | None = None
     image_inputs: tuple[str, ...] = ()
     needs_images: bool = False
+    chats_by_tokenizer: bool = False
     why_no_images: str | None = None
     counts_padding: bool = False
     rotary_switch: int | None = None

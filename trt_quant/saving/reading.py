@@ -74,6 +74,7 @@ def _language_model(content: bytes) -> LanguageModel:
         image_length=None if data.get("image_length") is None else int(data["image_length"]),
         image_inputs=tuple(map(str, data.get("image_inputs", ()))),
         needs_images=bool(data.get("needs_images")),
+        chats_by_tokenizer=bool(data.get("chats_by_tokenizer")),
         why_no_images=None if data.get("why_no_images") is None else str(data["why_no_images"]),
         counts_padding=bool(data.get("counts_padding")),
         rotary_switch=None if data.get("rotary_switch") is None else int(data["rotary_switch"]),

@@ -58,6 +58,12 @@ def check_servable(runner: LanguageModelRunner) -> None:
             where=runner.artifact.file_name,
             remedy="Compile a checkpoint of a text model that has a tokenizer, or package it for TorchServe.",
         )
+    if runner.description.needs_images:
+        raise TrtQuantError(
+            "it takes only prompts with images, and this server only texts",
+            where=runner.artifact.file_name,
+            remedy="Use generate(), or `trt-quant generate`.",
+        )
 
 
 def why_rows_take_turns(runner: LanguageModelRunner) -> str | None:

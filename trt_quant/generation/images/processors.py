@@ -12,6 +12,7 @@ from typing import Any
 import transformers
 
 from trt_quant.checkpoints.preprocessors import load_processor
+from trt_quant.common.installed import require_packages
 from trt_quant.common.quiet import quiet
 from trt_quant.data.image_prompts import is_whole
 from trt_quant.errors import ExportError, TrtQuantError
@@ -63,6 +64,8 @@ def unpack_whole(attachments: Any) -> Any:
 
 def processor_in(artifact: Artifact) -> Any:
     """Return the whole processor, or None if the file has none."""
+    if _PREFIX + _SETTINGS in artifact.attachments:
+        require_packages("PIL", task="this model's processor, which has its chat template,", extra="media")
     try:
         return unpack_whole(artifact.attachments)
     except Exception as error:  # Each processor has its own errors.

@@ -61,7 +61,7 @@ def make_app(compiled: CompiledModule, settings: ServerSettings) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(
-        generation_routes(work, runner.tokenizer, settings.name, metrics)
+        generation_routes(work, runner, settings.name, metrics)
         if isinstance(work, Scheduler)
         else embedding_routes(embedder, work, settings.name, metrics)
     )

@@ -16,7 +16,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from trt_quant.generation import prompting
+from trt_quant.generation.encoding import encode_text
+from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.openai.middleware import Metrics, error_body, refusal
 from trt_quant.serving.openai.schemas import ChatRequest, CompletionRequest, GenerationRequest, each_input
@@ -26,13 +27,15 @@ from trt_quant.serving.scheduler import Piece, Scheduler
 _COMPLETION_TOKENS = 16
 
 
-def generation_routes(scheduler: Scheduler, tokenizer: Any, name: str, metrics: Metrics) -> APIRouter:
-    router = APIRouter()
+def generation_routes(
+    scheduler: Scheduler, runner: LanguageModelRunner, name: str, metrics: Metrics
+) -> APIRouter:
+    router, tokens_of = APIRouter(), functools.partial(encode_text, runner, lambda: runner.tokenizer)
 
     @router.post("/v1/chat/completions")
     async def chat(asked: ChatRequest, request: Request) -> Response:
         messages = [message.plain() for message in asked.messages]
-        tokens = await run_in_threadpool(prompting.encode_chat, tokenizer, messages)
+        tokens = await run_in_threadpool(tokens_of, messages, True)
         count = asked.max_completion_tokens or asked.max_tokens
         return await _Answer(scheduler, name, metrics, asked, [tokens], count).respond(request)
 
@@ -40,8 +43,7 @@ def generation_routes(scheduler: Scheduler, tokenizer: Any, name: str, metrics: 
     async def complete(asked: CompletionRequest, request: Request) -> Response:
         def encode() -> list[list[int]]:
             return [
-                prompting.encode(tokenizer, one, False) if isinstance(one, str) else one
-                for one in each_input(asked.prompt)
+                tokens_of(one, False) if isinstance(one, str) else one for one in each_input(asked.prompt)
             ]
 
         answer = _Answer(scheduler, name, metrics, asked, await run_in_threadpool(encode), asked.max_tokens)

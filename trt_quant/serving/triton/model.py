@@ -18,7 +18,7 @@ from torch import Tensor
 import trt_quant
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation import prompting
+from trt_quant.generation.encoding import encode_text
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.service import Service
@@ -135,9 +135,8 @@ class _Generating:
         text = triton.get_input_tensor_by_name(request, "text_input").as_numpy().item()
         if len(text) > _LONGEST_TEXT:
             raise TrtQuantError(f"the text has more than {_LONGEST_TEXT} bytes", remedy="Shorten it.")
-        tokens = prompting.encode(
-            self._runner.tokenizer, text.decode(errors="surrogateescape"), bool(given.get("chat"))
-        )
+        runner, prompt = self._runner, text.decode(errors="surrogateescape")
+        tokens = encode_text(runner, lambda: runner.tokenizer, prompt, bool(given.get("chat")))
         held = None if given.get("stream") else list[str]()
         return self._scheduler.make_job(tokens, asked, functools.partial(self._send, sender, held))
 
