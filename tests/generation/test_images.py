@@ -139,6 +139,16 @@ def test_a_plain_text_needs_no_processor():
     assert without.generate("Bees", 3, simulate=True) == processor.decode(expected, skip_special_tokens=True)
 
 
+@pytest.mark.slow
+def test_inputs_may_be_lists_and_arrays():
+    model, processor, compiled = trio("gemma3")
+    extras = {"return_token_type_ids": True, "return_length": True}
+    found = compiled.generate(processor.tokenizer(["Bees"], **extras), 3, simulate=True)
+    assert found.equal(model.generate(**processor.tokenizer(["Bees"], return_tensors="pt"), max_new_tokens=3))
+    arrays, tensors = (processor([WIDE], ["<boi>Bees"], return_tensors=kind) for kind in ("np", "pt"))
+    assert compiled.generate(arrays, 3, simulate=True).equal(model.generate(**tensors, max_new_tokens=3))
+
+
 @pytest.mark.exhaustive
 def test_the_users_tokenizer_keeps_its_template(tmp_path):
     model, processor = vision_language("llava")

@@ -27,6 +27,11 @@ DEFAULT_NEW_TOKENS = 64
 
 # transformers' lazy imports are not thread-safe.
 _PREPARING = threading.Lock()
+# With the labels that some processors add, for training.
+_OF_A_TOKENIZER = (
+    *("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping", "length"),
+    *("overflow_to_sample_mapping", "labels"),
+)
 _LONGER = "or compile with a larger max_length (--length)."
 
 
@@ -51,7 +56,7 @@ def generate(
     takes_sound = "input_features" in runner.encoder_specs
     if isinstance(prompts, Mapping):
         pixels |= runner.image_arguments(prompts)
-        unread = prompts.keys() - {"input_ids", "attention_mask", "token_type_ids", *runner.image_names}
+        unread = prompts.keys() - {*_OF_A_TOKENIZER, *runner.image_names}
         if unread and runner.description.image_inputs:
             raise TrtQuantError(
                 f"it does not take `{min(unread)}`", remedy="Pass only what the processor makes of images."

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -34,7 +35,7 @@ def read_images(artifact: Artifact, host: Host, inputs: Mapping[str, Any], run: 
     """Return the step's `IMAGE_INPUTS` for a processor's output."""
     try:
         with quiet():
-            found = host.read(inputs, run)
+            found = host.read(_as_tensors(inputs), run)
     except TrtQuantError as error:
         remedy = error.remedy or "Pass the images as the model's processor prepares them."
         raise TrtQuantError(error.cause, where=error.where or artifact.file_name, remedy=remedy) from error
@@ -59,6 +60,18 @@ def read_images(artifact: Artifact, host: Host, inputs: Mapping[str, Any], run: 
             )
         tokens[name] = pytree.tree_map(lambda one, spec: one.to(spec.dtype), value, specs[name])
     return tokens
+
+
+def _as_tensors(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A tokenizer or a processor returns lists or arrays, unless it is asked for tensors."""
+
+    def converted(value: Any) -> Any:
+        try:
+            return torch.as_tensor(value)
+        except (TypeError, ValueError, RuntimeError):  # Such as images of unequal sizes.
+            return value
+
+    return {name: converted(value) for name, value in inputs.items()}
 
 
 def on_engines(artifact: Artifact, simulate: bool) -> RunStage:
