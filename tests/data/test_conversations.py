@@ -8,8 +8,8 @@ import torch
 
 import trt_quant
 from tests.helpers.vision_language import conversation, inputs_for, picture, vision_language
-from trt_quant import TrtQuantError
-from trt_quant.data.calibration import batches_for
+from trt_quant import TrtQuantError, TrtQuantWarning
+from trt_quant.data.calibration import batches_for, with_text_field
 from trt_quant.data.conversations import images_of, with_images_opened
 from trt_quant.data.image_prompts import process
 from trt_quant.data.text import BatchLimits
@@ -75,3 +75,16 @@ def test_images_and_conversations_become_batches(tmp_path):
         (batch,) = batches_for(model, data, None, BatchLimits())
         assert torch.equal(batch["pixel_values"], expected["pixel_values"])
     assert torch.equal(batch["input_ids"], expected["input_ids"])
+    _, batch = batches_for(model, [conversation("Words first"), asked], None, BatchLimits())
+    assert torch.equal(batch["pixel_values"], expected["pixel_values"])
+
+
+def test_a_folder_of_texts_and_images(tmp_path):
+    model, processor = vision_language("llava")
+    IMAGE.save(tmp_path / "logo.png")
+    (tmp_path / "a.jsonl").write_text('{"body": "Bees"}')
+    with pytest.warns(TrtQuantWarning, match="its text files are left out"):
+        (batch,) = batches_for(model, tmp_path, processor, BatchLimits())
+    assert "pixel_values" in batch
+    (batch,) = batches_for(model, with_text_field(tmp_path, "body"), processor, BatchLimits())
+    assert batch["input_ids"].tolist() == processor.tokenizer(["Bees"]).input_ids

@@ -56,7 +56,12 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
     if isinstance(data, TensorFile):
         return _within_limits(_split(model, data, limits), limits)
     sees = image_prompts.takes_images(model)
-    if isinstance(data, Folder) and sees and data.has_kind("images"):
+    if isinstance(data, Folder) and sees and data.has_kind("images") and data.text_field is None:
+        if data.has_kind("text"):
+            warn(
+                f"{data.path}: it holds images, so its text files are left out. To use those instead, pass "
+                "one of them, or a folder without images."
+            )
         return image_prompts.image_batches(model, data.of_kind("images"), tokenizer)
     if isinstance(data, Folder) and kind != "text":
         if kind is None:
@@ -73,7 +78,9 @@ def batches_for(model: Any, data: Any, tokenizer: Any, limits: BatchLimits) -> I
         data = (text for file in data.of_kind("text") for text in read_texts(file, field))
     items = users_items(data)
     first = list(itertools.islice(items, 1))
-    if first and sees and image_prompts.shows_images(first[0]):
+    # A list of conversations may start with one that has no image.
+    is_of_chats = sees and isinstance(data, list | tuple) and all(map(image_prompts.conversation_in, data))
+    if sees and any(map(image_prompts.shows_images, data if is_of_chats else first)):
         return image_prompts.image_batches(model, itertools.chain(first, items), tokenizer)
     if first and media.image_in(first[0]) is not None:
         if kind != "images":

@@ -97,13 +97,13 @@ def ask_about(processor: Any, images: Sequence[Any], text: str) -> dict[str, Ten
 
 def shows_images(item: Any) -> bool:
     """Whether an item of a data set is an image, or a conversation with one."""
-    if (messages := _conversation_in(item)) is None:
+    if (messages := conversation_in(item)) is None:
         return media.image_in(item) is not None
     contents = (message["content"] for message in messages if is_conversation(message.get("content")))
     return any(part.get("type") in ("image", "image_url") for parts in contents for part in parts)
 
 
-def _conversation_in(item: Any) -> Any:
+def conversation_in(item: Any) -> Any:
     messages = item.get("messages") if isinstance(item, Mapping) else item
     return messages if is_conversation(messages) else None
 
@@ -118,7 +118,7 @@ def image_batches(model: Any, items: Iterable[Any], given: Any) -> Iterator[dict
             remedy="Save one beside the weights, or pass batches of the model's inputs.",
         )
     for index, item in enumerate(items):
-        if (messages := _conversation_in(item)) is not None:
+        if (messages := conversation_in(item)) is not None:
             yield process(processor, with_images_opened(messages, iter(())))
         else:
             image = media.image_of(item, "RGB", f"image {index}")
