@@ -54,7 +54,7 @@ def trial_prompt(runner: LanguageModelRunner, file: str | None) -> tuple[Tensor,
             ("decoder_input_ids", 1) if given else ("input_ids", min(_PROMPT, runner.max_length // 2))
         )
         given[name] = torch.randint(vocabulary, (1, length), generator=generator)
-    return runner.read_prompt(runner.bind((), given), runner.image_arguments(given), simulate=False)
+    return runner.read_prompt(runner.bind((), given), runner.images.arguments(given), simulate=False)
 
 
 def _read(file: str, specs: list[TensorSpec]) -> dict[str, Tensor]:

@@ -32,17 +32,17 @@ def encode_prompts(
     ]
     within = [conversations.images_of(one) if conversations.is_conversation(one) else [] for one in prompts]
     if not images and not any(within):
-        runner.check_has_images(False)
+        runner.images.check_present(False)
         return [Encoded(encode_text(runner, tokenizer, one, chat)) for one in prompts]
-    runner.check_takes_images()
+    runner.images.check_taken()
     rest = [*map(conversations.open_image, spare)]
-    if (processor := runner.processor) is None:
+    if (processor := runner.images.processor) is None:
         rows = [_tokens(tokenizer, one, chat) for one in prompts]
         if any(within) and rest:
             raise TrtQuantError("there are more images than parts for them", remedy="Leave the others out.")
         return _widened(runner, tokenizer, rows, [*itertools.chain(*within), *rest])
     shares = _share_out(prompts, rest, image_prompts.placeholder_of(processor))
-    runner.check_has_images(all(own or inner for own, inner in zip(shares, within, strict=True)))
+    runner.images.check_present(all(own or inner for own, inner in zip(shares, within, strict=True)))
     return [
         _processed(processor, prompt, chat, own)
         if own or inner
@@ -56,7 +56,7 @@ def encode_text(
 ) -> list[int]:
     """Return the tokens of a prompt with no images. Only a chat needs the processor, for its template."""
     is_chat = conversations.is_conversation(prompt) or (chat and isinstance(prompt, str))
-    processor = runner.processor if is_chat and not runner.description.chats_by_tokenizer else None
+    processor = runner.images.processor if is_chat and not runner.description.chats_by_tokenizer else None
     if processor is None or not processor.chat_template:
         return _tokens(tokenizer, prompt, chat)
     return _processed(processor, prompt, chat, []).ids
@@ -96,13 +96,13 @@ def _widened(
     runner: LanguageModelRunner, tokenizer: Callable[[], Any], rows: list[list[int]], images: list[Any]
 ) -> list[Encoded]:
     """With an image processor alone, each placeholder is repeated for all the tokens of its image."""
-    if len(runner.image_names) > 1:
+    if len(runner.images.names) > 1:
         raise TrtQuantError(
             "it has no processor for texts with images",
             where=runner.artifact.file_name,
-            remedy=f"Pass token ids with {' and '.join(runner.image_names)}, or compile with one.",
+            remedy=f"Pass token ids with {' and '.join(runner.images.names)}, or compile with one.",
         )
-    token, size = runner.description.image_token, runner.image_length
+    token, size = runner.description.image_token, runner.images.length
     counts = [row.count(token) for row in rows]  # type: ignore[arg-type]
     if sum(counts) != len(images):
         raise _miscounted(sum(counts), len(images), tokenizer().convert_ids_to_tokens(token))

@@ -47,16 +47,16 @@ def generate(
     runner: LanguageModelRunner, prompts: Any, simulate: bool, chat: bool, options: dict[str, Any]
 ) -> Any:
     mask, images = (options.pop(name, None) for name in ("attention_mask", "images"))
-    pixels = runner.image_arguments(options)
-    options = {name: value for name, value in options.items() if name not in runner.image_names}
+    pixels = runner.images.arguments(options)
+    options = {name: value for name, value in options.items() if name not in runner.images.names}
     if prompts is None:
         prompts = options.pop("input_ids" if "input_ids" in options else "input_features", None)
     given = prompts.values() if isinstance(prompts, Mapping) else [prompts]
     request = Request(runner, simulate, options, [*given, mask, *pixels.values()])
     takes_sound = "input_features" in runner.encoder_specs
     if isinstance(prompts, Mapping):
-        pixels |= runner.image_arguments(prompts)
-        unread = prompts.keys() - {*_OF_A_TOKENIZER, *runner.image_names}
+        pixels |= runner.images.arguments(prompts)
+        unread = prompts.keys() - {*_OF_A_TOKENIZER, *runner.images.names}
         if unread and runner.description.image_inputs:
             raise TrtQuantError(
                 f"it does not take `{min(unread)}`", remedy="Pass only what the processor makes of images."
@@ -140,7 +140,7 @@ class Request:
         size = 1 if runner.description.counts_padding else max(runner.max_batch // self._rows_each, 1)
         takes_sound = "input_features" in runner.encoder_specs
         if takes_sound and images:
-            runner.check_takes_images()
+            runner.images.check_taken()
         encoded = (
             [*map(Encoded, prompts)]
             if takes_sound
@@ -177,7 +177,7 @@ class Request:
         """Generate from token ids or audio features, as transformers' ``generate`` does."""
         runner = self._runner
         if pixels:
-            runner.check_takes_images()
+            runner.images.check_taken()
         if spec := runner.encoder_specs.get("input_features"):
             return self.run(*self._encoded({"input_features": torch.as_tensor(prompts).to(spec.dtype)}))
         if runner.encoder_specs:

@@ -18,10 +18,11 @@ from trt_quant.common.gpu import CPU
 from trt_quant.common.quiet import warn
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.cache_memory import CacheMemory, kept_memory
+from trt_quant.generation.images.inputs import ImageInputs
 from trt_quant.generation.kv_cache import Cache, FixedCache, GrowingCache, count_positions, specs_of
 from trt_quant.generation.preprocessors import unpack_tokenizer
 from trt_quant.generation.switching_cache import SwitchingCache
-from trt_quant.runtime.artifact import ENCODER, IMAGES, Artifact
+from trt_quant.runtime.artifact import ENCODER, Artifact
 from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Program
 from trt_quant.signature.signature import Signature, TensorSpec, check_indices
@@ -108,22 +109,8 @@ class LanguageModelRunner:
         return unpack_tokenizer(self.artifact)
 
     @functools.cached_property
-    def processor(self) -> Any:
-        """The processor of texts with images. None if the model has none, or only an image processor."""
-        if IMAGES not in self.artifact.attachments:
-            return None
-        from trt_quant.generation.images.processors import processor_in
-
-        return processor_in(self.artifact)
-
-    @functools.cached_property
-    def host(self) -> Any:
-        from trt_quant.generation.images.reading import open_host
-
-        return open_host(self.artifact)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("processor", "host")}
+    def images(self) -> ImageInputs:
+        return ImageInputs(self.artifact, self.description)
 
     @property
     def signature(self) -> Signature:
@@ -157,7 +144,7 @@ class LanguageModelRunner:
         memory: CacheMemory | None = None,
     ) -> Cache:
         """Return an empty cache, on the GPU of the tensors in `like` if they have one."""
-        self.check_has_images(bool(context and context.images))
+        self.images.check_present(bool(context and context.images))
         step, device = self.artifact.main, self.choose_device(simulate, like)
         if not self.description.has_fixed_cache:
             return GrowingCache(step, rows, device, simulate)
@@ -233,77 +220,14 @@ class LanguageModelRunner:
         cross = result | ({"cross_mask": inputs["attention_mask"]} if self._reads_cross_mask else {})
         return EncoderOutputs(cross, {}, encoded, inputs.get("input_ids"))
 
-    def check_takes_images(self) -> None:
-        if self.description.image_token is None and not self.description.image_inputs:
-            why = f": {self.description.why_no_images}" if self.description.why_no_images else ""
-            raise TrtQuantError(
-                f"it takes no images{why}", where=self.artifact.file_name, remedy="Leave them out."
-            )
-
-    def check_has_images(self, has_images: bool) -> None:
-        if self.description.needs_images and not has_images:
-            raise TrtQuantError(
-                "it takes only prompts with images, since its processor marks the text that sees ahead",
-                where=self.artifact.file_name,
-                remedy="Give each prompt an image.",
-            )
-
-    @property
-    def image_names(self) -> Sequence[str]:
-        """The model's arguments besides the token ids and their mask, which its processor makes."""
-        return self.description.image_inputs or ("pixel_values",)
-
-    def image_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        if given.get("pixel_values") is not None:
-            self.check_takes_images()
-        return {name: given[name] for name in self.image_names if given.get(name) is not None}
-
-    @property
-    def image_length(self) -> int:
-        """The tokens of one image, for a model with no whole processor."""
-        return (
-            self.description.image_length
-            or self.artifact.programs[ENCODER].engines[-1].outputs[0].max_shape[0]
-        )
-
     def encode_images(
         self, images: Mapping[str, Any], ids: Tensor, mask: Tensor, simulate: bool
     ) -> EncoderOutputs:
-        """Run the vision tower on the result of `image_arguments`, if it has any."""
-        if not images:
-            return EncoderOutputs()
-        if IMAGES not in self.artifact.attachments:
-            return self._with_one_tower(images["pixel_values"], ids, simulate)
-        from trt_quant.generation.images.reading import on_engines, read_images
-
-        inputs = {"input_ids": ids, "attention_mask": mask, **images}
-        return EncoderOutputs(
-            images=read_images(self.artifact, self.host, inputs, on_engines(self.artifact, simulate))
-        )
-
-    def _with_one_tower(self, pixel_values: Tensor, ids: Tensor, simulate: bool) -> EncoderOutputs:
-        """An older file of LLaVA has one program, which turns one image into the embeddings of its tokens."""
-        token: Any = self.description.image_token
-        tower = self.artifact.programs[ENCODER]
-        dtype = specs_of(tower)["pixel_values"].dtype
-        seen = [tower.call((), {"pixel_values": one[None].to(dtype)}, simulate) for one in pixel_values]
-        features, is_image = (
-            torch.cat([one["image_embeddings"] for one in seen]).cpu(),
-            ids.cpu() == token,
-        )
-        if len(features) != (count := int(is_image.sum())):
-            raise TrtQuantError(
-                f"the prompts have {count} image tokens, and the images make {len(features)}",
-                remedy="Give one image for each placeholder.",
-            )
-        embeddings = features.new_zeros(*ids.shape, features.shape[1]).masked_scatter(
-            is_image[..., None], features
-        )
-        return EncoderOutputs(images={"image_embeddings": embeddings, "is_image": is_image})
+        return EncoderOutputs(images=self.images.encode(images, ids, mask, simulate))
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], simulate: bool) -> Any:
         """Return the model's output, with the logits of every token."""
-        images, given = self.image_arguments(kwargs), self.bind(args, kwargs)
+        images, given = self.images.arguments(kwargs), self.bind(args, kwargs)
         if (
             images
             and kwargs.get("position_ids") is not None
@@ -338,7 +262,7 @@ class LanguageModelRunner:
         given = {
             name: value
             for name, value in given.items()
-            if value is not None and value is not _IDLE_OPTIONS.get(name) and name not in self.image_names
+            if value is not None and value is not _IDLE_OPTIONS.get(name) and name not in self.images.names
         }
         optional = [name for name in self._specs if name in ("attention_mask", "position_ids")]
         required = [name for name in self._specs if name not in optional]

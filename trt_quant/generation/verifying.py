@@ -42,7 +42,7 @@ def program_arguments(
         specs = specs_of(artifact.main)
         past = Past.empty(len(ids), specs["past_keys"], specs["past_values"], ids.device)
         return {MAIN: past.arguments(ids, given["attention_mask"], positions, torch.arange(ids.shape[1]))}
-    images = runner.image_arguments(kwargs)
+    images = runner.images.arguments(kwargs)
     if images and IMAGES in artifact.attachments:
         from trt_quant.generation.images.verifying import stage_arguments
 

@@ -34,7 +34,7 @@ def stage_module(model: Any, runner: LanguageModelRunner, name: str) -> nn.Modul
         raise TrtQuantError(
             f"a {type(model).__name__} takes no images", remedy="Pass the model that was compiled."
         )
-    return StageModule(model, runner.host.stages[name])
+    return StageModule(model, runner.images.host.stages[name])
 
 
 def repair_stage(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def stage_arguments(
         found.setdefault(name, pieces_for(artifact.programs[name], stage, given, most_tiles=2)[0])
         return on_engines(artifact, simulate=True)(name, stage, given)
 
-    return found, EncoderOutputs(images=read_images(artifact, runner.host, inputs, run))
+    return found, EncoderOutputs(images=read_images(artifact, runner.images.host, inputs, run))
 
 
 def check_images(
@@ -75,14 +75,14 @@ def check_images(
         return stage.joined(parts, given)
 
     with runnable(model), torch.random.fork_rng(devices=[]), FloatProducts():
-        if images := runner.image_arguments(kwargs):
+        if images := runner.images.arguments(kwargs):
             given = runner.bind(args, kwargs)
             inputs = {name: given[name] for name in ("input_ids", "attention_mask")} | images
-        elif is_whole(runner.processor):
-            inputs = trials.small_prompt(runner.processor)
+        elif is_whole(runner.images.processor):
+            inputs = trials.small_prompt(runner.images.processor)
         else:
             inputs = trials.prompts_without_processor(without_peft(model))[0][0]
-        wanted, found = read_prompt(without_peft(model), inputs), runner.host.read(inputs, run)
+        wanted, found = read_prompt(without_peft(model), inputs), runner.images.host.read(inputs, run)
     for name, value in wanted.items():
         for ours, theirs in zip(pytree.tree_leaves(found[name]), pytree.tree_leaves(value), strict=True):
             if theirs.any() or ours.any():
