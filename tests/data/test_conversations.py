@@ -88,3 +88,17 @@ def test_a_folder_of_texts_and_images(tmp_path):
     assert "pixel_values" in batch
     (batch,) = batches_for(model, with_text_field(tmp_path, "body"), processor, BatchLimits())
     assert batch["input_ids"].tolist() == processor.tokenizer(["Bees"]).input_ids
+
+
+def test_perplexity_leaves_out_the_tokens_of_images():
+    model, processor = vision_language("llava")
+    inputs = inputs_for(processor, [conversation(IMAGE, "Hi")])
+    labels = inputs["input_ids"].masked_fill(inputs["input_ids"] == model.config.image_token_id, -100)
+    quality = trt_quant.evaluate(model, model, [dict(inputs)])
+    assert quality.perplexity == pytest.approx(float(model(**inputs, labels=labels).loss.exp()), rel=1e-4)
+    assert quality.predictions == int((labels != -100).sum())
+
+
+def test_an_image_with_no_place_in_a_text():
+    with pytest.raises(TrtQuantError, match="chat=True"):
+        process(vision_language("llava")[1], "Bees", [IMAGE])

@@ -77,9 +77,14 @@ def process(processor: Any, prompt: str | Conversation, images: Sequence[Any] = 
                 processor_kwargs={"images": images} if len(images) > len(images_of(prompt)) else None,
             )
     except Exception as error:  # A processor or a template may raise anything.
+        remedy = f"Pass files or PIL images, with a part or a {placeholder_of(processor)} for each."
+        if isinstance(prompt, str) and placeholder_of(processor) not in prompt:
+            remedy = (
+                f"Pass chat=True (--chat), or write {placeholder_of(processor)} where each image belongs."
+            )
         raise TrtQuantError(
             f"the checkpoint's processor fails on a prompt ({type(error).__name__}: {first_line(error)})",
-            remedy=f"Pass files or PIL images, with a part or a {placeholder_of(processor)} for each.",
+            remedy=remedy,
         ) from error
     # Some add labels, for training.
     return {name: one for name, one in found.items() if name != "labels" and one is not None}

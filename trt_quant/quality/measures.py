@@ -32,6 +32,7 @@ class Measures:
     def __init__(self, reference: nn.Module, *, is_causal: bool) -> None:
         self._reference, self._is_causal = reference, is_causal
         self._padding = Padding(reference)
+        self._image_token = getattr(getattr(reference, "config", None), "image_token_id", None)
         self._vocabularies = {
             one.num_embeddings for one in reference.modules() if isinstance(one, nn.Embedding)
         }
@@ -66,16 +67,22 @@ class Measures:
         )
         are_logits = self._are_logits(main, wanted, inputs)
         ids = inputs.get("input_ids") if self._is_causal and are_logits else None
+        ids = ids if ids is not None and ids.shape == wanted.shape[:2] else None
         for row in range(len(wanted)):
             kept = slice(None) if mask is None else mask[row]
             one, other = wanted[row][kept].float(), got[row][kept].float()
+            targets = None if ids is None else ids[row][kept][1:]
+            if targets is not None and self._image_token is not None and one.numel():
+                # An image's tokens are never generated, and would outnumber those of the text.
+                is_text = F.pad(targets.cpu() != self._image_token, (0, 1), value=True)
+                one, other, targets = one[is_text], other[is_text], targets[is_text[:-1]]
             if one.numel():
                 found = _of_logits(one, other) if are_logits else _of_features(one, other, are_tokens)
                 self._add_sample(one, other, found)
                 if one.numel() == 1:
                     self._scores.append((float(one), float(other)))
-                if ids is not None and ids.shape == wanted.shape[:2]:
-                    self._add_next_tokens(ids[row][kept], one, other)
+                if targets is not None:
+                    self._add_next_tokens(targets, one, other)
 
     def result(self) -> Quality:
         if not any(self._signal.values()):
@@ -110,10 +117,10 @@ class Measures:
             Sample(decibels(ratio), **{n: float(v.double().mean()) for n, v in found.items()})
         )
 
-    def _add_next_tokens(self, ids: Tensor, expected: Tensor, actual: Tensor) -> None:
-        self._next_tokens += len(ids) - 1
+    def _add_next_tokens(self, targets: Tensor, expected: Tensor, actual: Tensor) -> None:
+        self._next_tokens += len(targets)
         for name, logits in (("perplexity", actual), ("reference_perplexity", expected)):
-            self._sums[name] += float(F.cross_entropy(logits[:-1], ids[1:].long(), reduction="sum"))
+            self._sums[name] += float(F.cross_entropy(logits[:-1], targets.long(), reduction="sum"))
 
 
 def _is_loss(path: str, output: Tensor) -> bool:
