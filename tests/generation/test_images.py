@@ -11,6 +11,8 @@ import safetensors.torch
 import torch
 
 import trt_quant
+from tests.cli.test_compile import HERE
+from tests.helpers.cli import run
 from tests.helpers.language_models import IDS, build, with_int8_weights
 from tests.helpers.serving import client_for, serving
 from tests.helpers.support import assert_verified, decibels
@@ -292,3 +294,17 @@ def test_in_16_bits(architecture, dtype):
     assert decibels(model(**inputs.to(dtype)).logits.float(), compiled.simulate(**inputs).logits.float()) > 20
     assert_verified(model, compiled, **inputs)
     warm_up(compiled, torch.device("cpu"), run_plan=Engine.simulate)
+
+
+@pytest.mark.slow
+def test_no_images_leaves_the_tower_out(tmp_path):
+    model, processor = vision_language("llava")
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "source")
+    file = tmp_path / "m.trtq"
+    assert run("compile", tmp_path / "source", "--no-images", "--simulator", "-o", file, *HERE).code == 0
+    compiled, ids = trt_quant.load(file), inputs_for(processor, [conversation("Hi")])["input_ids"]
+    assert len(compiled.engines) == 1
+    assert torch.equal(compiled.generate(ids, 3, simulate=True), model.generate(ids, max_new_tokens=3))
+    with pytest.raises(TrtQuantError, match="takes no images"):
+        compiled.generate("Hi", images=[WIDE], simulate=True)

@@ -39,6 +39,7 @@ def compile_language_model(
     growing_cache: bool = False,
     processor: Any = None,
     key_lengths: bool = False,
+    images: bool = True,
     **settings: Any,
 ) -> CompiledModule:
     """Compile a causal model or an encoder-decoder of transformers with a KV cache, for `generate`.
@@ -58,6 +59,7 @@ def compile_language_model(
         processor: The processor of its speech or images. The default is the checkpoint's.
         key_lengths: Give attention each row's length in place of a mask, so that it reads only the live
             slots. Some GPUs then give wrong tokens: use it only where `trt-quant doctor --full` clears it.
+        images: False compiles a vision-language model for text alone, without its tower.
         settings: `require_native`, `gemv`, `max_engine_size` and Torch-TensorRT's settings, as for `compile`.
     """
     recipe = Recipe.parse(quantize, with_text_field(calibration, text_field), min_sqnr_db)
@@ -65,7 +67,7 @@ def compile_language_model(
     length = None if max_length is None else _up_to(max_length, "max_length", DEFAULT_LENGTH.opt)
     if own := sorted(settings.keys() & {"inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes"}):
         raise TrtQuantError(f"`{own[0]}` does not apply here", remedy="Pass max_batch and max_length.")
-    settings |= {"target": target, "key_lengths": key_lengths}
+    settings |= {"target": target, "key_lengths": key_lengths, "images": images}
     require_packages("transformers")
     with reporting_faults("load"):
         model = from_pretrained(model) if isinstance(model, str | os.PathLike) else model
@@ -82,6 +84,7 @@ def compile_causal_model(
     growing_cache: bool = False,
     processor: Any = None,
     key_lengths: bool = False,
+    images: bool = True,
     **how: Any,
 ) -> CompiledModule:
     """Quantize the model if there is a recipe, and compile it. `how` has keyword arguments of `compile`."""
@@ -93,7 +96,7 @@ def compile_causal_model(
         model = without_offloading(unwrap(model)) if isinstance(model, nn.Module) else model
         with Progress().stage("inspect"):
             compiler = LanguageModelCompiler(
-                model, batch, length, tokenizer, processor, growing_cache, key_lengths
+                model, batch, length, tokenizer, processor, growing_cache, key_lengths, images
             )
     recipe = recipe and dataclasses.replace(recipe, decoding=True)
     with reporting_faults("quantize"):

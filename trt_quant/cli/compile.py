@@ -31,6 +31,7 @@ _OWN_ARGUMENTS = (
     "inputs",
     "arg_inputs",
     "kwarg_inputs",
+    "images",
     "dynamic_shapes",
     "target",
     "require_native",
@@ -56,6 +57,9 @@ def compile(
     no_cache: Annotated[
         bool,
         Option("--no-cache", help="Compile a language model as a plain engine, which can't generate."),
+    ] = False,
+    no_images: Annotated[
+        bool, Option("--no-images", help="Compile a vision-language model for text alone.")
     ] = False,
     growing_cache: Annotated[
         bool, Option("--growing-cache", help="Use a KV cache that grows with each step, not a static one.")
@@ -108,7 +112,7 @@ def compile(
     if max_engine_size is not None:
         how["max_engine_size"] = parse_size(max_engine_size, "--max-engine-size")
     how |= _parse_settings(settings or ())
-    cache = {"growing_cache": growing_cache, "key_lengths": key_lengths}
+    cache = {"growing_cache": growing_cache, "key_lengths": key_lengths, "no_images": no_images}
     _check_output(source, output)
     progress = Progress()
     with progress_on_stderr():
@@ -162,8 +166,10 @@ def _compile(
     if may_cache and (is_causal_model(model) or is_encoder_decoder(model)):
         if shapes.image_size:
             raise TrtQuantError("--image-size does not apply to a language model", remedy="Leave it out.")
+        switches = dict(cache)
+        switches["images"] = not switches.pop("no_images")
         return compile_causal_model(
-            model, recipe, shapes.batch or DEFAULT_BATCH, shapes.length, None, **cache | how
+            model, recipe, shapes.batch or DEFAULT_BATCH, shapes.length, None, **switches | how
         )
     if flags := [f"--{name.replace('_', '-')}" for name, is_on in cache.items() if is_on]:
         raise TrtQuantError(f"{flags[0]} applies only where there is a cache", remedy="Leave it out.")

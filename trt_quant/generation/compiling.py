@@ -31,7 +31,7 @@ from trt_quant.data.image_prompts import is_whole, takes_images
 from trt_quant.detection import sources_of
 from trt_quant.errors import EngineBuildError, ExportError, TrtQuantError
 from trt_quant.generation.images.compiling import Tower, TowerCompiler, is_beyond_us
-from trt_quant.generation.inspection import CacheLayout, inspect_model, mel_shape, vocabulary_of
+from trt_quant.generation.inspection import CacheLayout, inspect_model, mel_shape, refusal, vocabulary_of
 from trt_quant.generation.kv_cache import Past
 from trt_quant.generation.obstacles import check_fixed_step
 from trt_quant.generation.preprocessors import pack_processor, pack_tokenizer
@@ -75,6 +75,7 @@ class LanguageModelCompiler:
         processor: Any,
         growing: bool,
         key_lengths: bool,
+        images: bool,
     ) -> None:
         if not is_causal_model(model) and not is_encoder_decoder(model):
             raise TrtQuantError(
@@ -87,11 +88,12 @@ class LanguageModelCompiler:
             )
         if growing and is_encoder_decoder(model):
             raise TrtQuantError("an encoder-decoder has no growing cache", remedy="Leave growing_cache out.")
-        if not isinstance(key_lengths, bool):
-            raise TrtQuantError(f"`key_lengths` is {key_lengths!r:.40}", remedy="Pass True or False.")
+        for name, switch in {"key_lengths": key_lengths, "images": images}.items():
+            if not isinstance(switch, bool):
+                raise TrtQuantError(f"`{name}` is {switch!r:.40}", remedy="Pass True or False.")
         if growing and key_lengths:
             raise TrtQuantError("key_lengths applies only to a fixed cache", remedy="Leave one of them out.")
-        self._tower = TowerCompiler(model, processor) if takes_images(model) else None
+        self._tower = TowerCompiler(model, processor) if images and takes_images(model) else None
         for_images = self._tower.usual_length if self._tower and not growing else 0
         self._batch, self._length = batch._replace(min=1), _checked_length(model, length, for_images)
         self._growing, self._key_lengths, self._dtype = growing, key_lengths, model.dtype
@@ -162,8 +164,16 @@ class LanguageModelCompiler:
         if (reason := layout.why_not_fixed) is None:
             try:
                 return self._with_fixed_cache(model, layout, arguments)
-            except (ExportError, EngineBuildError) as error:
-                if layout.cross or layout.layers:
+            except TrtQuantError as error:
+                # The step's inputs are ours, so one that doesn't fit is the doing of the model's code.
+                is_of_the_code = isinstance(error, ExportError) or (error.where or "").startswith("input ")
+                if layout.layers and is_of_the_code:
+                    raise refusal(model, error.cause) from error
+                if (
+                    layout.cross
+                    or layout.layers
+                    or not (is_of_the_code or isinstance(error, EngineBuildError))
+                ):
                     raise
                 reason = first_line(error)
         try:

@@ -88,14 +88,14 @@ def inspect_model(model: Any) -> CacheLayout:
     except TrtQuantError:
         raise
     except Exception as error:  # A model's code may raise anything.
-        raise _refusal(model, _fails(error)) from error
+        raise refusal(model, _fails(error)) from error
 
 
 def _inspect_causal(model: Any, ids: Tensor) -> CacheLayout:
     mask, own = torch.tensor(_MASK, device=ids.device), DynamicCache()
     windows, unused = _windows(model, ids, mask, own)
     if not own.layers or any(getattr(layer.keys, "ndim", 0) != 4 for layer in own.layers):
-        raise _refusal(model, "it does not keep keys and values for each layer")
+        raise refusal(model, "it does not keep keys and values for each layer")
     keys, values = _specs(own)
     past = Past.empty(len(ids), keys, values, ids.device)
     # The first layer's keys depend on the tokens and positions alone, so quantization noise does not affect
@@ -106,7 +106,7 @@ def _inspect_causal(model: Any, ids: Tensor) -> CacheLayout:
         found = _first_keys(model, past, ids, mask, first + count_positions(mask, skip_padding))
         if torch.allclose(_unmasked(found, mask), _unmasked(own.layers[0].keys, mask), atol=1e-6):
             return CacheLayout(keys, values, skip_padding, _why_not_fixed(model, ids, mask), windows, unused)
-    raise _refusal(model, "it computes position ids in a non-standard way")
+    raise refusal(model, "it computes position ids in a non-standard way")
 
 
 def _windows(model: Any, ids: Tensor, mask: Tensor, own: Any) -> tuple[list[int | None], int | None]:
@@ -141,11 +141,11 @@ def _inspect_hybrid(model: Any, ids: Tensor) -> CacheLayout:
     if not any(layer.states or layer.has_indexer for layer in layers) or any(
         len(one.max_shape) != 4 for one in keys
     ):
-        raise _refusal(model, _OWN_STATE)
+        raise refusal(model, _OWN_STATE)
     zeros = [torch.zeros_like(one) for one in stored_states(own, layers)]
     load_states(zeroed, layers, zeros)
     if not _agrees(expected, _logits(model, zeroed, input_ids=ids), _SAME_DB):
-        raise _refusal(model, "its states do not start from zeros")
+        raise refusal(model, "its states do not start from zeros")
     step, rows = FixedStep(model, _TRIAL_SLOTS, layers=layers), []
     empty = [[one[:1, :, :0] for one in side] for side in keys_and_values(own)]
     for row, count in enumerate((1, 2)):
@@ -159,7 +159,7 @@ def _inspect_hybrid(model: Any, ids: Tensor) -> CacheLayout:
     )
     found = step(**arguments, cache_states=before["states"])["logits"]
     if not _agrees(expected[[0, 1], [1, 2]], found[:, 0]):
-        raise _refusal(model, "it computes its masks, position ids or states in a non-standard way")
+        raise refusal(model, "it computes its masks, position ids or states in a non-standard way")
     skips_padding = False
     if step.accepts("position_ids"):
         _logits(model, counted, input_ids=ids, attention_mask=mask, position_ids=count_positions(mask, True))
@@ -202,7 +202,7 @@ def _inspect_decoder(model: Any, ids: Tensor) -> CacheLayout:
     arguments = _step_arguments(ids[:, -1:], ids.new_full((len(ids),), 2), before)
     result = FixedStep(model, _TRIAL_SLOTS)(**arguments, **cross, cross_mask=source.get("attention_mask"))
     if not _agrees(expected.logits[:, -1:], result["logits"]):
-        raise _refusal(model, "its decoder computes its masks or position ids in a non-standard way")
+        raise refusal(model, "its decoder computes its masks or position ids in a non-standard way")
     specs = dict(zip(_CROSS, _specs(own.cross_attention_cache), strict=True))
     return CacheLayout(*_specs(own.self_attention_cache), windows=[None] * len(before[0]), cross=specs)
 
@@ -223,12 +223,12 @@ def vocabulary_of(model: Any) -> int:
 def _check_config(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_LAYER_TYPES)):
-        raise _refusal(model, f"it has {', '.join(others)} layers")
+        raise refusal(model, f"it has {', '.join(others)} layers")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise _refusal(model, "its PEFT adapter puts learnt tokens before the prompt")
+        raise refusal(model, "its PEFT adapter puts learnt tokens before the prompt")
     accepted = inspect.signature(without_peft(model).forward).parameters
     if cache_argument(accepted) not in accepted:
-        raise _refusal(model, "its forward takes no cache of transformers")
+        raise refusal(model, "its forward takes no cache of transformers")
 
 
 @contextlib.contextmanager
@@ -261,14 +261,14 @@ def _first_keys(model: nn.Module, past: Past, ids: Tensor, mask: Tensor, positio
         Stopping(model)(**past.arguments(ids, mask, positions, ids.new_zeros(1)))
     except _Reached as reached:
         return reached.args[0]
-    raise _refusal(model, "it does not use the cache that it is given")
+    raise refusal(model, "it does not use the cache that it is given")
 
 
 def _unmasked(keys: Tensor, mask: Tensor) -> Tensor:
     return keys.transpose(1, 2)[mask.bool()]
 
 
-def _refusal(model: nn.Module, reason: str) -> TrtQuantError:
+def refusal(model: nn.Module, reason: str) -> TrtQuantError:
     return TrtQuantError(
         f"it can't be compiled with a cache: {reason}", where=type(model).__name__, remedy=_PLAIN_ENGINE
     )
