@@ -41,7 +41,7 @@ from trt_quant.report.kernels import Cost
 from trt_quant.report.reasons import Reason
 from trt_quant.report.report import Report
 from trt_quant.runtime.artifact import MAIN, Artifact
-from trt_quant.runtime.memory import STATES
+from trt_quant.runtime.memory import kv_cache_outputs
 from trt_quant.runtime.program import Block, Program
 from trt_quant.saving.lora import with_adapter, with_slots
 from trt_quant.signature.metadata import METADATA, ModelMetadata
@@ -140,8 +140,7 @@ def _compile_with(plans: PlanCache, exported: Exported, options: Options, progre
     advice = advise(context)
     fp16_cost = _fp16_cost(exported, options, toolchain, progress, plans) if options.compare_fp16 else None
     reporting.check(context, advice, fp16_cost, require_native=options.require_native)
-    aliases = (pair for engine in body.engines for pair in engine.aliases.items())
-    caches = {name for name, source in aliases if not source.startswith(STATES)}
+    caches = {name for engine in body.engines for name in kv_cache_outputs(engine)}
     warn_of_copied_cache(context, caches, exported.model, options.upstream)
     layers = [
         reporting.as_row(one, launches.precision_of(node)) for node in decisions for one in decisions[node]

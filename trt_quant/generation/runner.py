@@ -285,10 +285,11 @@ class LanguageModelRunner:
         for spec in (spec for spec in self._specs.values() if spec.name in given):
             spec.check(given[spec.name], sizes)
         check_indices(name, ids, self.description.vocabulary)
-        if "position_ids" in given and (rows := self.artifact.main.signature.table_rows.get("position_ids")):
-            check_indices("position_ids", given["position_ids"], rows)
-        elif "position_ids" in given and self.description.rotary_switch:
-            check_indices("position_ids", given["position_ids"], self.max_length)
+        # Beyond a switch, positions index their table only after a sum, which the signature can't see.
+        limit = self.max_length if self.description.rotary_switch else None
+        limit = self.artifact.main.signature.table_rows.get("position_ids") or limit
+        if limit and "position_ids" in given:
+            check_indices("position_ids", given["position_ids"], limit)
         if "attention_mask" in optional:
             given.setdefault("attention_mask", torch.ones_like(given["input_ids"]))
         if "position_ids" in optional:

@@ -41,9 +41,10 @@ class SwitchingCache(FixedCache):
         longest = self._counts if positions is None else positions.max() + 1
         self._buffers["is_long"].copy_(longest > self._switch)
         self._has_images = bool(images)
-        for kept, own, is_token in zip(self._tokens, ids, mask.bool(), strict=True):
-            first = own[is_token][: len(kept)]
-            kept[: len(first)] = first
+        if self._refills:
+            for kept, own, is_token in zip(self._tokens, ids, mask.bool(), strict=True):
+                first = own[is_token][: len(kept)]
+                kept[: len(first)] = first
         return super().prefill(ids, mask, positions, images, every_logit)
 
     def decode(self, ids: Tensor) -> Tensor:

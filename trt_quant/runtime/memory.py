@@ -9,6 +9,7 @@ from typing import Any
 
 from trt_quant.report.memory import Memory
 from trt_quant.runtime.artifact import Artifact
+from trt_quant.runtime.engine import Engine
 from trt_quant.runtime.program import Block
 from trt_quant.signature.signature import TensorSpec
 
@@ -30,6 +31,11 @@ def with_memory(artifact: Artifact) -> Artifact:
         scratch += _bytes((spec for engine in artifact.engines for spec in engine.outputs), ("queries_",))
     memory = Memory.of(weights, cache, scratch)
     return artifact.replace(report=dataclasses.replace(report, memory=memory))
+
+
+def kv_cache_outputs(engine: Engine) -> set[str]:
+    """Return the outputs that are updated in place, without the states."""
+    return {name for name, source in engine.aliases.items() if not source.startswith(STATES)}
 
 
 def scratch_bytes(body: Block, own: Sequence[int | None]) -> int | None:

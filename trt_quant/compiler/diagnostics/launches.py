@@ -25,7 +25,7 @@ from trt_quant.ir.marks import marks
 from trt_quant.ir.operators import ATTENTION, operator_of
 from trt_quant.report.kernels import Cost, Kernel
 from trt_quant.runtime.engine import Engine
-from trt_quant.runtime.memory import STATES, scratch_bytes
+from trt_quant.runtime.memory import kv_cache_outputs, scratch_bytes
 from trt_quant.runtime.program import Block
 from trt_quant.signature.signature import TensorSpec
 from trt_quant.targets.cost import cached_bytes, estimate_ms
@@ -162,7 +162,7 @@ def _in_place(kernel: ListedKernel, engine: Engine) -> ListedKernel:
     if not updated:
         return kernel
     unread = updated | {engine.aliases[name] for name in updated}
-    slots = {name for name in updated if not engine.aliases[name].startswith(STATES)}
+    slots = kv_cache_outputs(engine)
     return dataclasses.replace(
         kernel,
         inputs=tuple(one for one in kernel.inputs if one.name not in unread),

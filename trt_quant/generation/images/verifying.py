@@ -22,6 +22,7 @@ from trt_quant.generation.images.stages import BOUNDARIES, Stage, StageModule
 from trt_quant.generation.inspection import runnable
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 from trt_quant.generation.steps import without_peft
+from trt_quant.generation.verifying import text_of
 from trt_quant.report.verification import LayerCheck
 from trt_quant.verification.measuring import LIMIT_DB, sqnr_db
 
@@ -76,8 +77,7 @@ def check_images(
 
     with runnable(model), torch.random.fork_rng(devices=[]), FloatProducts():
         if images := runner.images.arguments(kwargs):
-            given = runner.bind(args, kwargs)
-            inputs = {name: given[name] for name in ("input_ids", "attention_mask")} | images
+            inputs = text_of(runner.bind(args, kwargs)) | images
         elif is_whole(runner.images.processor):
             inputs = trials.small_prompt(runner.images.processor)
         else:
