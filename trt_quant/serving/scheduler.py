@@ -18,13 +18,10 @@ from trt_quant.generation.cache_memory import CacheMemory
 from trt_quant.generation.kv_cache import FixedCache
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 from trt_quant.serving.batching import why_rows_interact
+from trt_quant.serving.errors import QueueFull
 from trt_quant.serving.sampling import Sampler, Sampling, TextStream, warn_of_unserved
 
 _logger = logging.getLogger(__name__)
-
-
-class QueueFull(TrtQuantError):
-    """More requests wait than the server takes."""
 
 
 class Piece(NamedTuple):
@@ -147,7 +144,7 @@ class Scheduler:
         with self._changed:
             self._waiting = deque(job for job in self._waiting if not job.is_cancelled)
             if len(self._waiting) + len(jobs) > self._max_waiting + len(self._rows) - self.running:
-                raise QueueFull("the server's queue is full", remedy="Try again later.")
+                raise QueueFull
             self._waiting += jobs
             self._changed.notify()
 

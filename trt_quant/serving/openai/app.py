@@ -18,10 +18,11 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving import MODEL_FAILED
+from trt_quant.serving.errors import BadField, QueueFull
 from trt_quant.serving.openai.completions import generation_routes
 from trt_quant.serving.openai.embeddings import Embedder, Turns, embedding_routes
 from trt_quant.serving.openai.middleware import Counting, Guards, Metrics, refusal
-from trt_quant.serving.scheduler import QueueFull, Scheduler
+from trt_quant.serving.scheduler import Scheduler
 from trt_quant.serving.warmup import get_ready
 
 _ROUTES = frozenset(
@@ -91,6 +92,8 @@ def make_app(compiled: CompiledModule, settings: ServerSettings) -> FastAPI:
 
 
 async def _as_refusal(request: Request, error: Exception) -> Response:
+    if isinstance(error, BadField):
+        return refusal(400, error)
     if isinstance(error, TrtQuantError):
         # Without `where`, which is a path on the server.
         return refusal(

@@ -17,9 +17,9 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.preprocessors import unpack_tokenizer
 from trt_quant.serving.batching import why_rows_interact
+from trt_quant.serving.errors import QueueFull
 from trt_quant.serving.openai.middleware import Metrics
 from trt_quant.serving.openai.schemas import EmbeddingRequest, each_input
-from trt_quant.serving.scheduler import QueueFull
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _VECTORS = ("sentence_embedding", "text_embeds")
@@ -110,7 +110,7 @@ def embedding_routes(embedder: Embedder, turns: Turns, name: str, metrics: Metri
     async def embed(asked: EmbeddingRequest, request: Request) -> Response:
         rows = await run_in_threadpool(tokens_of, asked)
         if turns.admitted > turns.max_waiting:
-            raise QueueFull("the server's queue is full", remedy="Try again later.")
+            raise QueueFull
         turns.admitted += 1
         try:
             async with turns.lock:

@@ -91,3 +91,4 @@ class ChatRequest(GenerationRequest):
 class EmbeddingRequest(_Request):
     input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Field(ge=1)] | None = None

@@ -21,6 +21,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.generation.encoding import encode_text
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving import MODEL_FAILED
+from trt_quant.serving.errors import QueueFull
 from trt_quant.serving.service import Service
 from trt_quant.serving.triton.repository import FILE, GENERATION_INPUTS
 from trt_quant.serving.triton.tensors import input_specs, named_outputs
@@ -98,8 +99,6 @@ class _Generating:
         self._watcher.start()
 
     def execute(self, requests: Sequence[Any]) -> None:
-        from trt_quant.serving.scheduler import QueueFull
-
         for request in requests:
             sender = request.get_response_sender()
             try:

@@ -1,0 +1,20 @@
+"""The errors that a server's client can get."""
+
+from __future__ import annotations
+
+from trt_quant.errors import TrtQuantError
+
+
+class BadField(TrtQuantError):
+    """A request's field can't be served. `where` is its name, and `code` is OpenAI's for the cause."""
+
+    def __init__(self, field: str, cause: str, *, remedy: str, code: str = "invalid_value") -> None:
+        super().__init__(cause, where=field, remedy=remedy)
+        self.code = code
+
+
+class QueueFull(TrtQuantError):
+    """More requests wait than the server takes."""
+
+    def __init__(self) -> None:
+        super().__init__("the server's queue is full", remedy="Try again later.")
