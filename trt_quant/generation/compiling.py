@@ -119,7 +119,7 @@ class LanguageModelCompiler:
         # What turns calibration data into batches.
         self.preparer = self.tokenizer if whole is None else whole
         for_audio = None if self._tower else _processor_of(model, processor)
-        self._attachments = pack_tokenizer(self.tokenizer) | pack_processor(for_audio)
+        self._attachments = pack_tokenizer(self.tokenizer, model) | pack_processor(for_audio)
 
     def compile(self, model: Any, arguments: dict[str, Any]) -> Artifact:
         """Compile the model or its quantized copy. `arguments` are those of `trt_quant.compile`."""

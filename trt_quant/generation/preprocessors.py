@@ -19,27 +19,36 @@ from trt_quant.runtime.artifact import Artifact
 
 TOKENIZER = "tokenizer.json"
 _SETTINGS = "tokenizer_settings.json"
-_KEPT = (
-    *(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
-    "chat_template",
-    "clean_up_tokenization_spaces",
-    "split_special_tokens",
-)
+_EXTRA, _NAMED = "extra_special_tokens", "named_special_tokens"
+# These say where a tokenizer came from, and not what it does.
+_ORIGIN = {"name_or_path", "init_inputs", "init_kwargs", "files_loaded", "deprecation_warnings"}
 _TRIAL = " Two  ships sailed at 6:45, didn't they?\n\tÉ vero: 海 🚢"
 
 _PROCESSOR = "processor.json"
 
 
-def pack_tokenizer(tokenizer: Any) -> dict[str, bytes]:
+def pack_tokenizer(tokenizer: Any, model: Any = None) -> dict[str, bytes]:
+    """With the `model` that generates, a tokenizer with no response template gets that of its kind."""
     if tokenizer is None:
         return {}
     if hasattr(tokenizer, "backend_tokenizer"):
-        settings = {name: getattr(tokenizer, name, None) for name in _KEPT}
+        settings = {name: getattr(tokenizer, name, None) for name in sorted(_setting_names())}
+        if model is not None and settings.get("response_template") is None:
+            settings["response_template"] = _usual_response_template(tokenizer, model)
+        named = tokenizer.special_tokens_map
+        # Earlier releases read the standard tokens from keys of their own.
+        settings |= {name: named.pop(name, None) for name in _plain_class().SPECIAL_TOKENS_ATTRIBUTES}
+        settings |= {_NAMED: named, _EXTRA: tokenizer.extra_special_tokens}
         packed = {
             TOKENIZER: tokenizer.backend_tokenizer.to_str().encode(),
             _SETTINGS: json.dumps(settings, default=str).encode(),
         }
         if _rebuild(packed)(_TRIAL).input_ids == tokenizer(_TRIAL).input_ids:
+            if type(tokenizer).apply_chat_template is not _plain_class().apply_chat_template:
+                warn(
+                    f"a {type(tokenizer).__name__} renders chats with Python code of its own, which can't be "
+                    "saved. Chats will get its template alone, so pass token ids if that differs."
+                )
             return packed
     cause = f"a {type(tokenizer).__name__} needs Python code of its own, so it can't be saved"
     warn(f"{cause}. The model will take token ids only.")
@@ -57,14 +66,43 @@ def unpack_tokenizer(artifact: Artifact) -> Any:
 
 def _rebuild(attachments: Mapping[str, bytes]) -> Any:
     from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerFast
 
     backend = Tokenizer.from_buffer(attachments[TOKENIZER])
     backend.no_padding()
     backend.no_truncation()
-    settings = json.loads(attachments[_SETTINGS])
-    kept = {name: settings[name] for name in _KEPT if settings.get(name) is not None}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **kept)
+    settings = {name: one for name, one in json.loads(attachments[_SETTINGS]).items() if one is not None}
+    # The constructor also takes paths and names on the Hub, which a file must not be able to give it.
+    kept = {name: settings[name] for name in _setting_names() & settings.keys()}
+    tokenizer = _plain_class()(tokenizer_object=backend, **kept)
+    # The constructor would add these to the backend, and so change how a token that is a plain word splits.
+    named = {name: settings.get(name) for name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+    named |= settings.get(_NAMED, {})
+    tokenizer.SPECIAL_TOKENS_ATTRIBUTES = list(named)
+    for name, token in (named | {_EXTRA: settings.get(_EXTRA)}).items():
+        setattr(tokenizer, name, token)
+    return tokenizer
+
+
+def _plain_class() -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast
+
+
+def _setting_names() -> set[str]:
+    """Ask the installed transformers which settings a tokenizer has, since its releases add some."""
+    from tokenizers import Tokenizer, models
+
+    empty = _plain_class()(tokenizer_object=Tokenizer(models.BPE()))
+    return {name for name in vars(empty) if not name.startswith("_") and name.islower()} - _ORIGIN
+
+
+def _usual_response_template(tokenizer: Any, model: Any) -> dict[str, Any] | None:
+    try:
+        from transformers.cli.serving.utils import get_response_template
+    except ImportError:  # Older releases of transformers have none.
+        return None
+    return get_response_template(tokenizer, model)
 
 
 def pack_processor(processor: Any) -> dict[str, bytes]:
