@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -14,13 +15,16 @@ from trt_quant.api.quantizing import quantize_by
 from trt_quant.checkpoints.preprocessors import find_tokenizer
 from trt_quant.common.faults import reporting_faults
 from trt_quant.common.quiet import quiet, warn
+from trt_quant.common.text import format_bytes
 from trt_quant.data.batches import Batch
-from trt_quant.data.example_inputs import configured_sides, inputs_for
+from trt_quant.data.example_inputs import configured_sides, default_length, inputs_for, longest_sequence
 from trt_quant.errors import ExportError
 from trt_quant.generation.preprocessors import pack_tokenizer
 from trt_quant.quantization.recipe import Recipe
 from trt_quant.signature.inputs import Input
 from trt_quant.signature.shapes import Range, Shapes
+
+_MUCH_SCRATCH = 2**30
 
 
 def compile_for(model: Any, shapes: Shapes, **how: Any) -> CompiledModule:
@@ -87,6 +91,10 @@ def compile_source(model: Any, shapes: Shapes, recipe: Recipe | None, **how: Any
         from trt_quant.compiler.options import Options
     Options.check(how)
     arguments = inputs_for(model, shapes)
+    takes_tokens = "input_ids" in arguments.kwargs and hasattr(model, "config")
+    attachments, length = _for_embeddings(model) if takes_tokens else ({}, None)
+    if longer := length and not shapes.length and not shapes.inputs and _longer_range(model, length):
+        arguments = inputs_for(model, dataclasses.replace(shapes, length=longer))
 
     def build(trial: Any, **changes: Any) -> CompiledModule:
         return _compile_within(trial, arguments, shapes, how | changes)
@@ -94,9 +102,31 @@ def compile_source(model: Any, shapes: Shapes, recipe: Recipe | None, **how: Any
     with reporting_faults("quantize"):
         quantized = quantize_by(model, recipe, how.get("target"), shapes=shapes, build=build)
     compiled = build(quantized)
-    if "input_ids" not in artifact_of(compiled).main.signature.arguments or not hasattr(model, "config"):
-        return compiled
-    # For the server's embeddings. A model that needs none should not warn of it.
+    scratch = getattr(compiled.report.memory, "scratch", None) or 0
+    if longer and scratch > _MUCH_SCRATCH:
+        warn(
+            f"the engine takes the checkpoint's {longer.max} tokens, for which it needs "
+            f"{format_bytes(scratch)} of scratch memory. A smaller --length or --batch needs less."
+        )
+    return CompiledModule(artifact_of(compiled).attach(attachments)) if attachments else compiled
+
+
+def _for_embeddings(model: Any) -> tuple[dict[str, bytes], int | None]:
+    """Return the attachments that the server needs, and how many tokens sentence-transformers reads."""
+    # A model that needs no tokenizer should not warn of it.
     with warnings.catch_warnings(action="ignore"), quiet():
-        tokenizer = pack_tokenizer(find_tokenizer(model))
-    return CompiledModule(artifact_of(compiled).attach(tokenizer))
+        from trt_quant.checkpoints.sentences import settings_of
+
+        tokenizer = find_tokenizer(model)
+        attachments = pack_tokenizer(tokenizer)
+    if (settings := settings_of(model, tokenizer)) is None:
+        return attachments, None
+    if settings.ignored:
+        warn(settings.warning())
+    return attachments | settings.pack(), settings.max_length
+
+
+def _longer_range(model: Any, length: int) -> Range | None:
+    """Return the default lengths, raised to `length`. None if they cover it, or can't grow."""
+    usual, most = default_length(model), min(length, longest_sequence(model) or length)
+    return usual._replace(max=most) if most > usual.max else None

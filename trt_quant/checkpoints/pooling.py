@@ -75,16 +75,28 @@ class Dense(nn.Module):
 
 
 class SentenceHead(nn.Module):
-    """Pools the tokens in each of the `modes`, joins the results, and passes them through `steps`."""
+    """Pools the tokens in each of the `modes`, joins the results, and passes them through `steps`.
+
+    It leaves out the first `skipped` tokens of each text, which are its prompt's.
+    """
+
+    skipped = 0
 
     def __init__(self, modes: Sequence[str], steps: Sequence[nn.Module]) -> None:
         super().__init__()
         self.modes, self.steps = tuple(modes), nn.Sequential(*steps)
 
+    @property
+    def normalizes(self) -> bool:
+        last = [step for step in self.steps if not isinstance(step, Truncate)][-1:]
+        return any(isinstance(step, Normalize) for step in last)
+
     def forward(self, tokens: Tensor, attention_mask: Tensor | None) -> Tensor:
         mask = torch.ones_like(tokens[..., 0]) if attention_mask is None else attention_mask
         mask = mask.float().unsqueeze(-1)
         positions = mask.cumsum(1)
+        if self.skipped:
+            mask = mask * (positions > self.skipped)
         pooled = [POOLINGS[mode](tokens.float(), mask, positions) for mode in self.modes]
         return self.steps(torch.cat(pooled, -1).to(tokens.dtype))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +12,9 @@ from torch import nn
 from trt_quant.checkpoints.config import Settings
 from trt_quant.checkpoints.folder import MODULES, SENTENCE_OPTIONS, SENTENCE_SETTINGS, file_in
 from trt_quant.checkpoints.pooling import POOLINGS, Dense, Normalize, SentenceHead, Truncate
+from trt_quant.checkpoints.preprocessors import find_tokenizer, source_folder
+from trt_quant.checkpoints.sentence_settings import SentenceSettings, read_settings
+from trt_quant.checkpoints.sentence_tokens import SentenceTokenizer
 from trt_quant.checkpoints.shards import Shards
 
 # Before version 5.4 each mode had a switch. Their results are joined in this order.
@@ -23,6 +28,12 @@ _SWITCHES = {
 }
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)}
 _VECTOR = "sentence_embedding"
+_KEYS = {
+    *("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt", *_SWITCHES),
+    *("in_features", "out_features", "bias", "activation_function", "use_residual", "dropout"),
+    *("module_input_name", "module_output_name"),
+}
+_LONGEST_PROMPT = 2**20
 
 
 class SentenceModules:
@@ -47,14 +58,32 @@ class SentenceModules:
         if (self._folder / MODULES).exists():
             vars(model)["_has_sentence_modules"] = True
         if self:
-            self._read_head(dtype).attach_to(model)
+            head = self._read_head(dtype)
+            if not self._config(self._entries[0]).get("include_prompt", bool, True):
+                head.skipped = self._skipped_tokens(model)
+            head.attach_to(model)
+
+    def _skipped_tokens(self, model: Any) -> int:
+        count = 0
+        if (tokenizer := find_tokenizer(model)) is not None:
+            settings = read_settings(self._folder, model.config, tokenizer)
+            count = SentenceTokenizer(tokenizer, settings, _LONGEST_PROMPT).prompt_length()
+        self.notes.append(
+            f"its pooling skips a prompt's tokens. {_VECTOR} skips the first {count}, so start each text "
+            f"with the default prompt, {settings.prompt!r}"
+            if count
+            else f"its pooling skips a prompt's tokens, but {_VECTOR} pools all that are unmasked"
+        )
+        return count
 
     def _read_head(self, dtype: torch.dtype) -> SentenceHead:
         pooling = self._config(self._entries[0])
-        if not pooling.get("include_prompt", bool, True):
-            self.notes.append(
-                f"its pooling skips a prompt's tokens, but {_VECTOR} pools all that are unmasked"
-            )
+        for entry in self._entries:
+            config = Settings.read_if_present(self._folder, _config_name(entry))
+            if config and (
+                unknown := [key for key, one in config.values.items() if one and key not in _KEYS]
+            ):
+                self.notes.append(f"{_VECTOR} does not apply {', '.join(unknown)} of {_config_name(entry)}")
         steps = [
             self._normalize(entry) if kind == "Normalize" else _dense(self._config(entry), dtype)
             for entry, kind in zip(self._entries[1:], self._kinds[1:], strict=True)
@@ -84,6 +113,15 @@ class SentenceModules:
     def _config(self, entry: Settings) -> Settings:
         file_in(self._folder, _config_name(entry), named_by=entry.file)
         return Settings.read(self._folder, _config_name(entry))
+
+
+def settings_of(model: Any, tokenizer: Any) -> SentenceSettings | None:
+    """Return what a server needs to match ``encode``, or None if the model has no pooling of ours."""
+    head, folder = getattr(model, "sentence_head", None), source_folder(model)
+    if head is None or folder is None or tokenizer is None or not (folder / MODULES).exists():
+        return None
+    settings = read_settings(folder, model.config, tokenizer)
+    return dataclasses.replace(settings, skipped_tokens=head.skipped, normalizes=head.normalizes)
 
 
 def was_read_with_modules(model: nn.Module) -> bool:

@@ -18,9 +18,10 @@ from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving import MODEL_FAILED
+from trt_quant.serving.embedder import Embedder
 from trt_quant.serving.errors import BadField, QueueFull
 from trt_quant.serving.openai.completions import generation_routes
-from trt_quant.serving.openai.embeddings import Embedder, Turns, embedding_routes
+from trt_quant.serving.openai.embeddings import Turns, embedding_routes
 from trt_quant.serving.openai.middleware import Counting, Guards, Metrics, refusal
 from trt_quant.serving.scheduler import Scheduler
 from trt_quant.serving.warmup import get_ready
