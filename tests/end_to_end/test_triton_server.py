@@ -172,3 +172,11 @@ def test_generation_over_http(served):
         1:
     ]
     assert "".join(json.loads(event)["text_output"] for event in events) == expected
+    schema = {"type": "array", "items": {"enum": ["é", 2]}, "minItems": 2, "maxItems": 2}
+    asked = {"text_input": "Bees", "json_schema": json.dumps(schema), "temperature": 2.0, "logprobs": True}
+    found = json.loads(post("generate", **asked, top_k=0, min_p=0.0, repetition_penalty=1.1))
+    assert set(json.loads(found["text_output"])) <= {"é", 2}
+    assert (found["finish_reason"], max(found["token_logprobs"]) < 0) == ("stop", True)
+    asked = {"text_input": "Bees", "max_tokens": 3, "logit_bias": '{"0": 100}'}
+    ends = [json.loads(post("generate", **asked, ignore_eos=one))["finish_reason"] for one in (False, True)]
+    assert ends == ["stop", "length"]

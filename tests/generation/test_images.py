@@ -1,11 +1,16 @@
 """Models that take images, each compared with transformers' own generation."""
 
+import base64
 import functools
+import io
 import json
 import lzma
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
+import PIL.Image
 import pytest
 import safetensors.torch
 import torch
@@ -122,15 +127,35 @@ def test_texts_take_their_images_in_order():
     assert compiled.generate(texts, 4, images=[WIDE, TALL], simulate=True) == expected
 
 
-@pytest.mark.slow
-def test_the_server_takes_the_processors_template():
-    model, processor, compiled = trio("gemma3")
-    asked = [{"role": "user", "content": "Bees"}]
-    with serving(compiled) as address:
-        answer = client_for(address).chat.completions.create(
-            model="tiny", messages=asked, max_tokens=4, temperature=0
+def as_sent(asked):
+    """Return the conversation in OpenAI's form."""
+
+    def part(one):
+        if one["type"] == "text":
+            return one
+        one["image"].save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return [{**message, "content": [*map(part, message["content"])]} for message in asked]
+
+
+@EVERY
+def test_the_server_takes_data_urls_and_the_processors_template(architecture):
+    model, processor, compiled = trio(architecture)
+    # The second has the tokens of the first, which the cache must not take for the same image.
+    asked = [conversation(SMALL, "Hi"), conversation(picture(30, 30, 3), "Hi"), across_chunks(processor)]
+    asked += [conversation("Bees")] * (not artifact_of(compiled).language_model.needs_images)
+    with serving(compiled) as address, ThreadPoolExecutor(2) as clients:
+        ask = functools.partial(
+            client_for(address).chat.completions.create, model="", max_tokens=4, logprobs=True
         )
-    assert [answer.choices[0].message.content] == answers(model, processor, [asked], 4)
+        found = list(clients.map(lambda one: ask(messages=as_sent(one)).choices[0], asked))
+        for many in ([SMALL] * 17, [PIL.Image.new("1", (9000, 9000))]):
+            with pytest.raises(openai.BadRequestError, match="16 images, with 67108864 pixels"):
+                ask(messages=as_sent(conversation(*many)))
+    assert [one.message.content for one in found] == answers(model, processor, asked, 4)
+    assert found[0].logprobs != found[1].logprobs
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """Each key of a generation config is applied or named, and no token comes from logits that are not finite."""
 
-import dataclasses
-import queue
 import warnings
 
 import pytest
@@ -9,36 +7,19 @@ import torch
 import transformers
 
 from tests.helpers.language_models import IDS, build, causal, eager_text, encoder_decoder, pair, tokenizer
+from tests.helpers.serving import configured, scheduling
 from trt_quant import TrtQuantError, TrtQuantWarning
-from trt_quant.api.compiled import CompiledModule, artifact_of
-from trt_quant.generation.runner import LanguageModelRunner
-from trt_quant.serving.sampling import Sampler, Sampling
-from trt_quant.serving.scheduler import Scheduler
+from trt_quant.serving.sampling import Sampler, Sampling, sample
 
 OVERFLOWS = 70
 SOURCE_RULES = [{"encoder_no_repeat_ngram_size": 1}, {"encoder_repetition_penalty": 0.1}]
 
 
-def configured(compiled, **config):
-    artifact = artifact_of(compiled)
-    model = artifact.language_model
-    described = dataclasses.replace(model, generation_config=model.generation_config | config)
-    return CompiledModule(artifact.replace(language_model=described))
-
-
 def served(compiled, *prompts):
     """Return the jobs and how each finished, after running them together."""
-    scheduler, ends = Scheduler(LanguageModelRunner(artifact_of(compiled)), True, 8), {}
-    pieces = queue.Queue()
-    jobs = [
-        scheduler.make_job(prompt, Sampling(4), lambda piece, n=n: pieces.put((n, piece.finish)))
-        for n, prompt in enumerate(prompts)
-    ]
-    scheduler.submit(jobs)
-    while sum(map(bool, ends.values())) < len(jobs):
-        ends.update([pieces.get(timeout=60)])
-    scheduler.close()
-    return jobs, [ends[n] for n in range(len(jobs))]
+    with scheduling(compiled) as run:
+        jobs, pieces = zip(*run(*prompts, max_tokens=4), strict=True) if prompts else ((), ())
+    return jobs, [own[-1].finish for own in pieces]
 
 
 @pytest.mark.parametrize(
@@ -104,8 +85,10 @@ def test_a_streamer_gets_no_token_from_them(overflowing):
 def test_options_that_leave_nothing_to_sample_are_an_error(overflowing):
     with pytest.raises(TrtQuantError, match="no token with a finite score"):
         overflowing[1].generate([[5, 6]], 3, simulate=True, temperature=1e-45)
-    with pytest.raises(TrtQuantError, match="no token with a finite score"):
-        Sampler(Sampling(temperature=1.0), {"suppress_tokens": [0, 1]}, [0]).pick(torch.ones(2), [])
+    (error,) = sample(
+        torch.ones(1, 2), [Sampler(Sampling(temperature=1.0), {"suppress_tokens": [0, 1]}, [0])]
+    )
+    assert "no token with a finite score" in str(error)
 
 
 def test_they_fail_only_their_own_request(overflowing, caplog):
@@ -113,3 +96,11 @@ def test_they_fail_only_their_own_request(overflowing, caplog):
     jobs, ends = served(compiled, [5, OVERFLOWS], tokenizer()("Bees").input_ids)
     assert (ends, "logits are not finite" in caplog.text) == (["error", "length"], True)
     assert tokenizer().decode(jobs[1].tokens) == eager_text(model, "Bees", 4)
+
+
+def test_they_leave_nothing_in_the_cache_for_a_later_request(overflowing):
+    model, compiled = overflowing
+    with scheduling(compiled) as run:
+        assert run([5, 6, OVERFLOWS, 7], max_tokens=2)[0][1][-1].finish == "error"
+        ((job, _),) = run([5, 6], max_tokens=1)
+    assert job.tokens == model.generate(torch.tensor([[5, 6]]), max_new_tokens=1)[0, 2:].tolist()

@@ -1,15 +1,24 @@
-"""Runs the application of ``trt-quant serve`` in a thread, on loopback."""
+"""Runs the application of ``trt-quant serve`` in a thread, on loopback, or its scheduler alone."""
 
 import contextlib
+import dataclasses
+import queue
 import socket
 import threading
+import time
 
 import httpx
 import openai
 import torch
 import uvicorn
 
+from trt_quant.api.compiled import CompiledModule, artifact_of
+from trt_quant.generation.encoding import Encoded
+from trt_quant.generation.runner import LanguageModelRunner
+from trt_quant.serving.jobs import Prompt
 from trt_quant.serving.openai.app import ServerSettings, make_app
+from trt_quant.serving.sampling import Sampling
+from trt_quant.serving.scheduler import Scheduler
 
 
 @contextlib.contextmanager
@@ -43,4 +52,46 @@ def plain_client(address):
 def metric(address, name):
     with plain_client(address) as client:
         lines = client.get("/metrics").text.splitlines()
-    return next(float(line.split()[-1]) for line in lines if line.startswith(name + " "))
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(name + " "))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def configured(compiled, **config):
+    """Return the model with more keys in its generation config."""
+    artifact = artifact_of(compiled)
+    model = artifact.language_model
+    described = dataclasses.replace(model, generation_config=model.generation_config | config)
+    return CompiledModule(artifact.replace(language_model=described))
+
+
+@contextlib.contextmanager
+def scheduling(compiled, rows=None):
+    """Yields a function that submits prompts together, and returns each one's job and pieces.
+
+    A prompt is its tokens, or a pair of those and its own sampling parameters.
+    """
+    scheduler = Scheduler(LanguageModelRunner(artifact_of(compiled)), not torch.cuda.is_available(), 64, rows)
+
+    def run(*prompts, **sampling):
+        asked = [one if isinstance(one, tuple) else (one, {}) for one in prompts]
+        arrivals, pieces = [queue.Queue() for _ in prompts], [[] for _ in prompts]
+        jobs = [
+            scheduler.jobs.make(Prompt(Encoded(ids)), Sampling(**sampling | own), arrived.put)
+            for (ids, own), arrived in zip(asked, arrivals, strict=True)
+        ]
+        scheduler.submit(jobs)
+        for own, arrived in zip(pieces, arrivals, strict=True):
+            while not (own and own[-1].finish):
+                own.append(arrived.get(timeout=120))
+        return list(zip(jobs, pieces, strict=True))
+
+    try:
+        yield run
+    finally:
+        scheduler.close()

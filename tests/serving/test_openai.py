@@ -2,27 +2,26 @@
 
 import json
 import socket
-import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from openai.types import completion_create_params as completion_params
+from openai.types.chat import completion_create_params as chat_params
 
 import trt_quant
-from tests.helpers.cli import run, run_json
-from tests.helpers.language_models import IDS, MAX_BATCH, MAX_LENGTH, causal, eager_text, pair, tokenizer
-from tests.helpers.serving import client_for, metric, plain_client, serving
+from tests.helpers.cli import run
+from tests.helpers.language_models import MAX_BATCH, MAX_LENGTH, eager_text, pair, tokenizer
+from tests.helpers.serving import client_for, metric, plain_client, serving, wait_for
 from tests.helpers.support import mlp
 from trt_quant.runtime.engine import Engine
-from trt_quant.serving.sampling import Sampler, Sampling, TextStream
+from trt_quant.serving.scheduler import Scheduler
 
 PROMPTS = ["The ferry leaves", "Bees", "Prices rose in spring,", " é 海", "No", "Two ships", "a", "Rain fell"]
+# A GPU multiplies FP32 matrices in TF32, which has 10 bits.
+CLOSE = 5e-2 if torch.cuda.is_available() else 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -47,13 +46,6 @@ def complete(client, prompt, count, **options):
     )
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.fixture
 def gate(monkeypatch):
     """Holds each step until the test releases it, or opens the gate."""
@@ -71,7 +63,95 @@ def test_completions(client):
     read = sum(len(tokenizer()(prompt).input_ids) for prompt in PROMPTS[:2])
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (read, 10)
     assert complete(client, tokenizer()("Bees").input_ids, 5) == expected("Bees", 5)
-    assert [model.id for model in client.models.list()] == ["tiny"]
+
+
+def test_the_model_is_listed_and_found_by_its_name(client):
+    assert list(client.models.list()) == [client.models.retrieve("tiny")]
+    with pytest.raises(openai.NotFoundError, match="only the model 'tiny'"):
+        client.models.retrieve("some/other")
+
+
+def test_idle_fields_and_bookkeeping_are_taken(client):
+    """Every field that the client knows, as null, and those that have another value that asks for nothing."""
+    idle = {
+        "tools": [],
+        "tool_choice": "none",
+        "response_format": {"type": "text"},
+        "top_logprobs": 0,
+        "n": 1,
+    }
+    idle |= {
+        "logprobs": False,
+        "logit_bias": {},
+        "stop": [],
+        "stream_options": {"include_obfuscation": False},
+    }
+    idle |= {
+        "user": "a",
+        "metadata": {"a": "b"},
+        "safety_identifier": "a",
+        "store": True,
+        "modalities": ["text"],
+    }
+    for route, kind, asked, prompt in (
+        (client.chat.completions, chat_params, {"messages": [{"role": "user", "content": "a"}]}, "Q:a A:"),
+        (client.completions, completion_params, {"prompt": "a"}, "a"),
+    ):
+        for fields in (dict.fromkeys(kind.CompletionCreateParamsBase.__annotations__), idle):
+            (choice,) = route.create(
+                model="tiny", **asked, extra_body=fields | asked | {"max_tokens": 2}
+            ).choices
+            assert (choice.text if "prompt" in asked else choice.message.content) == expected(prompt, 2)
+
+
+def test_echo_scores_the_prompt_as_transformers_does(client):
+    prompt = "Two é 海 ships"
+    (choice,) = client.completions.create(
+        model="tiny", prompt=prompt, max_tokens=2, echo=True, logprobs=3
+    ).choices
+    ids = pair("llama")[0].generate(tokenizer()(prompt, return_tensors="pt").input_ids, max_new_tokens=2)
+    wanted, found = pair("llama")[0](ids).logits[0, :-1].log_softmax(-1), choice.logprobs
+    assert (choice.text, found.token_logprobs[0], found.top_logprobs[0]) == (
+        prompt + expected(prompt, 2),
+        None,
+        None,
+    )
+    assert found.token_logprobs[1:] == pytest.approx(
+        wanted.gather(1, ids[0, 1:, None])[:, 0].tolist(), abs=CLOSE
+    )
+    tops = torch.tensor([list(top.values())[:3] for top in found.top_logprobs[1:]])
+    torch.testing.assert_close(tops, wanted.topk(3).values, atol=CLOSE, rtol=0)
+    places = list(zip(found.tokens, found.text_offset, strict=True))[:-2]
+    assert ("bytes:\\xe6", prompt.index("海")) in places
+    assert all(prompt.startswith(token, at) for token, at in places if not token.startswith("bytes:"))
+
+
+def test_a_prompt_that_fills_its_row_can_be_scored(client):
+    ids = list(range(1, MAX_LENGTH + 1))
+    (choice,) = client.completions.create(
+        model="tiny", prompt=ids, max_tokens=0, echo=True, logprobs=0
+    ).choices
+    assert (len(choice.logprobs.tokens), choice.text) == (MAX_LENGTH, tokenizer().decode(ids))
+    wanted = pair("llama")[0].generate(torch.tensor([ids[:9]]), max_new_tokens=3)[0, 9:]
+    assert complete(client, ids[:9], 3) == tokenizer().decode(wanted)
+
+
+def test_n_choices_differ_and_repeat_with_their_seed(client):
+    asked = {"model": "tiny", "prompt": PROMPTS[:2], "max_tokens": 4, "n": 3, "temperature": 2, "seed": 1}
+    answer, streamed = client.completions.create(**asked), [""] * 6
+    for chunk in client.completions.create(**asked, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert [choice.text for choice in answer.choices] == streamed
+    assert len(set(streamed)) == 6
+    assert answer.usage.prompt_tokens == sum(len(tokenizer()(one).input_ids) for one in PROMPTS[:2])
+
+
+def test_the_end_token_can_be_forced_scored_and_ignored(client):
+    asked = {"model": "tiny", "prompt": "a", "max_tokens": 3, "logit_bias": {"0": 100}, "logprobs": 0}
+    (ended,) = client.completions.create(**asked).choices
+    (going,) = client.completions.create(**asked, extra_body={"ignore_eos": True}).choices
+    assert (ended.finish_reason, ended.text, ended.logprobs.tokens) == ("stop", "", ["<end>"])
+    assert (going.finish_reason, going.text, going.logprobs.tokens) == ("length", "", ["<end>"] * 3)
 
 
 def test_chat_whole_and_streamed(client):
@@ -111,77 +191,6 @@ def test_a_stop_string_is_left_out(client):
         assert complete(client, "Bees", 12, stop=[stop], stream=stream) == whole.partition(stop)[0]
 
 
-def test_a_stream_never_sends_half_a_character():
-    ids, stream = tokenizer()("海 é 🚢!").input_ids, TextStream(tokenizer(), [], ["never"])
-    pieces = [stream.add(token, is_last=False) for token in ids]
-    assert ("".join(pieces), "" in pieces) == ("海 é 🚢!", True)
-
-
-@pytest.mark.parametrize("prompt", ["a", "a海海"])
-def test_characters_that_a_tokenizer_spells_in_bytes_come_out_whole(prompt):
-    """As those of Llama 2, Mistral and Gemma do with rare ones."""
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
-    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    spelling, text = transformers.PreTrainedTokenizerFast(tokenizer_object=backend), "海海海🚢é🚢海éé海a"
-    stream = TextStream(spelling, spelling(prompt).input_ids, [])
-    assert "".join(stream.add(token, is_last=False) for token in spelling(text).input_ids) == text
-
-
-@pytest.mark.parametrize("cleans_up", [False, True])
-def test_a_stream_cleans_up_spaces_as_its_tokenizer_does(cleans_up):
-    backend = Tokenizer(models.Unigram([(word, -1.0) for word in ("?", "▁a", "▁do", "▁n't", "▁.")], 0))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    words = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, clean_up_tokenization_spaces=cleans_up
-    )
-    stream = TextStream(words, [1], [])
-    text = "a" + "".join(stream.add(token, is_last=False) for token in (2, 3, 4))
-    assert text == words.decode([1, 2, 3, 4]) == ("a don't." if cleans_up else "a do n't .")
-
-
-def test_a_stray_or_unfinished_byte_is_one_replacement_character():
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
-    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    stream = TextStream(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), [256], [])
-    pieces = [stream.add(token, is_last=False) for token in (*"é".encode(), 0xFF, 256, 256)]
-    assert "".join(pieces) + stream.add(0xE6, is_last=True) == "é\ufffdaa\ufffd"
-
-
-@pytest.mark.parametrize("prompt", ["a\na\ufffd", "\ufffd" * 9, "a\na海"])
-@pytest.mark.parametrize("cut", [0, 1])
-def test_a_prompt_that_ends_in_a_broken_character_is_not_sent_back(prompt, cut):
-    ids = tokenizer()(prompt).input_ids
-    stream = TextStream(tokenizer(), ids[: len(ids) - cut], ["\n"])
-    answer = tokenizer()(" and so on", add_special_tokens=False).input_ids
-    assert "".join(stream.add(token, is_last=False) for token in answer) == " and so on"
-
-
-def test_the_checkpoints_rules_pick_the_tokens_that_transformers_picks():
-    model, prompt = causal(num_hidden_layers=1), IDS[:1, :1]
-
-    def generated(**config):
-        mask = torch.ones_like(prompt)
-        return model.generate(prompt, attention_mask=mask, max_new_tokens=4, **config)[0, 1:].tolist()
-
-    plain = generated()
-    for config in (
-        {"forced_bos_token_id": 0, "eos_token_id": 1},
-        {"suppress_tokens": plain[1:2]},
-        {"begin_suppress_tokens": plain[:1]},
-        {"bad_words_ids": [plain[1:3]]},
-        {"min_new_tokens": 4, "eos_token_id": plain[1]},
-        {"sequence_bias": [[[7], 99.0]], "no_repeat_ngram_size": 2},
-        {"suppress_tokens": plain[:1], "do_sample": True, "temperature": 9.0, "min_p": 1.0},
-    ):
-        sampler, tokens = Sampler(Sampling(), config, prompt[0].tolist()), []
-        for _ in range(4):
-            logits = model(torch.tensor([prompt[0].tolist() + tokens])).logits[0, -1]
-            tokens.append(sampler.pick(logits, tokens))
-        assert tokens == generated(**config) != plain, config
-
-
 @pytest.mark.parametrize(
     ("body", "status", "message"),
     [
@@ -190,9 +199,19 @@ def test_the_checkpoints_rules_pick_the_tokens_that_transformers_picks():
         ({"prompt": [1, 320]}, 400, "outside the vocabulary"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": "\udcff"}, 400, "prompt"),
-        ({"prompt": "a", "n": 2}, 400, "n: "),
+        ({"prompt": "a", "n": 129}, 400, "n: Input should be less than or equal to 128"),
+        ({"prompt": "a", "stop": ["a"] * 17}, 400, "stop: List should have at most 16 items"),
+        ({"prompt": ["a"] * 261}, 400, "prompt: it asks for 261 answers, and the server holds 260"),
+        ({"prompt": [[1], [2, "a"]]}, 400, "prompt[1][1]: Input should be a valid integer"),
+        (
+            {"prompt": "a", "logit_bias": {"320": 1}},
+            400,
+            "logit_bias: it has a token outside the vocabulary of 320",
+        ),
+        ({"prompt": "a", "best_of": 2}, 400, "best_of: "),
+        ({"prompt": "word " * 700}, 400, "prompt: over "),
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),
-        ({"prompt": "a", "tools": []}, 400, "tools: this server does not support it"),
+        ({"prompt": "a", "suffix": "b"}, 400, "suffix: this server does not support it"),
         ({"prompt": "a" * 5000}, 413, "more than 4096 bytes"),
         ("{", 400, "JSON"),
     ],
@@ -202,7 +221,14 @@ def test_bad_requests(address, body, status, message):
         content = body if isinstance(body, str) else json.dumps(body)
         answer = client.post("/v1/completions", content=content, headers={"content-type": "application/json"})
     assert answer.status_code == status
-    assert message in answer.json()["error"]["message"]
+    error = answer.json()["error"]
+    assert message in error["message"]
+    assert error["code"]
+    assert (
+        error["param"] is None
+        if isinstance(body, str) or status == 413
+        else error["message"].startswith(error["param"])
+    )
 
 
 def test_a_body_with_no_stated_length_is_cut_off_too(address):
@@ -215,6 +241,8 @@ def test_a_body_with_no_stated_length_is_cut_off_too(address):
 def test_a_client_that_disconnects_frees_its_row(address, gate, stream):
     body = json.dumps({"prompt": "a", "max_tokens": 30, "stream": stream})
     head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+    gone = 'trt_quant_requests_total{route="/v1/completions",status="499"}'
+    before = metric(address, gone)
     closed = metric(address, "process_open_fds")
     with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as connection:
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -222,6 +250,7 @@ def test_a_client_that_disconnects_frees_its_row(address, gate, stream):
     wait_for(lambda: metric(address, "process_open_fds") <= closed)
     gate.release(2)
     wait_for(lambda: metric(address, "trt_quant_requests_running") == 0)
+    assert metric(address, gone) == before + 1
 
 
 def test_the_key_and_the_queues_limit(gate):
@@ -245,6 +274,30 @@ def test_the_key_and_the_queues_limit(gate):
         assert len(list(filling)) == MAX_BATCH + 1
 
 
+def test_metrics_count_every_failure_and_time_the_first_token(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("a secret")
+
+    failed = 'trt_quant_requests_total{route="/v1/completions",status="500"}'
+    with serving(pair("llama")[1]) as address:
+        client = client_for(address)
+        complete(client, ["a", "b"], 2)
+        for owner, name in (
+            (Engine, "run" if torch.cuda.is_available() else "simulate"),
+            (Scheduler, "submit"),
+        ):
+            with monkeypatch.context() as patch:
+                patch.setattr(owner, name, fail)
+                for stream in (False, True):
+                    with pytest.raises(openai.APIError, match="See the server's log"):
+                        complete(client, "a", 2, stream=stream)
+        assert (metric(address, failed), metric(address, "trt_quant_time_to_first_token_seconds_count")) == (
+            4,
+            2,
+        )
+        assert complete(client, "a", 2) == expected("a", 2)
+
+
 def test_a_growing_cache_takes_turns():
     with serving(pair("llama", growing_cache=True)[1]) as address, ThreadPoolExecutor(3) as clients:
         answers = list(clients.map(lambda prompt: complete(client_for(address), prompt, 4), PROMPTS[:3]))
@@ -262,33 +315,3 @@ def test_what_the_command_refuses(tmp_path):
     assert "neither a language model" in run("serve", other, "--port", "0", "--simulate").err
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "can't listen there" in run("serve", file, "--port", str(taken.getsockname()[1])).err
-
-
-@pytest.mark.slow
-def test_the_command_serves_embeddings_on_loopback(tmp_path):
-    from sentence_transformers import SentenceTransformer
-
-    name, file = "sentence-transformers/all-MiniLM-L6-v2", str(tmp_path / "minilm.trtq")
-    run_json("compile", name, "--simulator", "-o", file)
-    command = [
-        sys.executable,
-        "-m",
-        "trt_quant",
-        "serve",
-        file,
-        "--port",
-        "0",
-        *["--simulate"] * (not torch.cuda.is_available()),
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            address = server.stdout.readline().split()[-1].removesuffix("/v1")
-            assert address.startswith("http://127.0.0.1:")
-            client = client_for(address)
-            found = client.embeddings.create(model="minilm", input=PROMPTS + PROMPTS[:3])
-            with pytest.raises(openai.BadRequestError, match="tokens, but the model takes"):
-                client.embeddings.create(model="minilm", input="word " * 600)
-        finally:
-            server.terminate()
-    wanted = SentenceTransformer(name, device="cpu").encode(PROMPTS + PROMPTS[:3], convert_to_tensor=True)
-    torch.testing.assert_close(torch.tensor([one.embedding for one in found.data]), wanted, atol=2e-3, rtol=0)

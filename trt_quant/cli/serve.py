@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import ipaddress
 import socket
 import sys
@@ -29,7 +30,9 @@ def serve(
         str | None, Option(help="The model's name in answers. The default is the file's.")
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="How many requests may wait. More are refused.")] = 256,
-    max_request_bytes: Annotated[int, Option(min=1024, help="The largest request.")] = 2**20,
+    max_request_bytes: Annotated[
+        int | None, Option(min=1024, help="The largest request: 1 MiB, or 20 for a model that takes images.")
+    ] = None,
     check_plan: Annotated[bool, Option(help="Compare the plan with the simulator at start-up.")] = True,
 ) -> None:
     """Serve a language model or an embedding model, with OpenAI's routes."""
@@ -50,19 +53,33 @@ def serve(
             name or Path(file).stem, simulate, api_key, max_queue, max_request_bytes, check_plan
         )
         app = make_app(trt_quant.load(file), settings)
+        # Else a large body starts a collection of all that was imported, for which every stream waits.
+        gc.freeze()
         listener.listen(socket.SOMAXCONN)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             print("Anyone who can reach this address can use the model. Give --api-key.", file=sys.stderr)
         shown = f"[{address}]" if ":" in address else address
         print(f"Serving {settings.name} at http://{shown}:{port}/v1", flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])
+
+        class Server(uvicorn.Server):
+            async def on_tick(self, counter: int) -> bool:
+                return await super().on_tick(counter) or app.state.health.has_failed
+
+        Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])
+    if app.state.health.has_failed:
+        raise TrtQuantError(
+            "the model can run no more in this process",
+            where=file,
+            remedy="Start the server again. If the error above comes back, run `trt-quant doctor --full`.",
+        )
 
 
 def _bind(host: str, port: int) -> socket.socket:
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind)
+        # With no protocol, asyncio leaves Nagle's algorithm on, which holds an answer back for 40 ms.
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
         try:
             # On Windows this option would let two servers share a port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")

@@ -55,8 +55,13 @@ def has_template(processor: Any) -> bool:
     return bool(processor.chat_template or processor.tokenizer.chat_template)
 
 
-def process(processor: Any, prompt: str | Conversation, images: Sequence[Any] = ()) -> dict[str, Tensor]:
-    """Return a batch of one prompt. `images` are those that its text has placeholders for."""
+def process(
+    processor: Any, prompt: str | Conversation, images: Sequence[Any] = (), /, **variables: Any
+) -> dict[str, Tensor]:
+    """Return a batch of one prompt.
+
+    `images` are those that its text has placeholders for, and `variables` are for the chat template.
+    """
     images = [*images] if isinstance(prompt, str) else [*images_of(prompt), *images]
     if not isinstance(prompt, str) and not has_template(processor):
         raise TrtQuantError(
@@ -67,7 +72,7 @@ def process(processor: Any, prompt: str | Conversation, images: Sequence[Any] = 
             found = processor(text=[prompt], images=images or None, return_tensors="pt")
         else:
             template = None if processor.chat_template else processor.tokenizer.chat_template
-            apply = functools.partial(processor.apply_chat_template, chat_template=template)
+            apply = functools.partial(processor.apply_chat_template, chat_template=template, **variables)
             found = apply(
                 in_the_form_of(apply, prompt),
                 add_generation_prompt=True,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from trt_quant.data import conversations, image_prompts
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import preprocessors, prompting
 from trt_quant.generation.runner import LanguageModelRunner
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 class Encoded(NamedTuple):
@@ -22,9 +25,17 @@ class Encoded(NamedTuple):
 
 
 def encode_prompts(
-    runner: LanguageModelRunner, tokenizer: Callable[[], Any], prompts: Sequence[Any], chat: bool, images: Any
+    runner: LanguageModelRunner,
+    tokenizer: Callable[[], Any],
+    prompts: Sequence[Any],
+    chat: bool,
+    images: Any,
+    variables: Mapping[str, Any] = _NONE,
 ) -> list[Encoded]:
-    """`prompts` are texts, conversations or token ids, and `images` are for their placeholders, in order."""
+    """`prompts` are texts, conversations or token ids, and `images` are for their placeholders, in order.
+
+    A conversation's chat template gets the `variables`.
+    """
     spare = iter(images)
     prompts = [
         conversations.with_images_opened(one, spare) if conversations.is_conversation(one) else one
@@ -33,40 +44,49 @@ def encode_prompts(
     within = [conversations.images_of(one) if conversations.is_conversation(one) else [] for one in prompts]
     if not images and not any(within):
         runner.images.check_present(False)
-        return [Encoded(encode_text(runner, tokenizer, one, chat)) for one in prompts]
+        return [Encoded(_encode_text(runner, tokenizer, one, chat, variables)) for one in prompts]
     runner.images.check_taken()
     rest = [*map(conversations.open_image, spare)]
     if (processor := runner.images.processor) is None:
-        rows = [_tokens(tokenizer, one, chat) for one in prompts]
+        rows = [_tokens(tokenizer, one, chat, variables) for one in prompts]
         if any(within) and rest:
             raise TrtQuantError("there are more images than parts for them", remedy="Leave the others out.")
         return _widened(runner, tokenizer, rows, [*itertools.chain(*within), *rest])
     shares = _share_out(prompts, rest, image_prompts.placeholder_of(processor))
     runner.images.check_present(all(own or inner for own, inner in zip(shares, within, strict=True)))
     return [
-        _processed(processor, prompt, chat, own)
+        _processed(processor, prompt, chat, own, variables)
         if own or inner
-        else Encoded(encode_text(runner, tokenizer, prompt, chat))
+        else Encoded(_encode_text(runner, tokenizer, prompt, chat, variables))
         for prompt, own, inner in zip(prompts, shares, within, strict=True)
     ]
 
 
-def encode_text(
-    runner: LanguageModelRunner, tokenizer: Callable[[], Any], prompt: Any, chat: bool
+def template_processor(runner: LanguageModelRunner, has_images: bool) -> Any:
+    """Return the processor if a chat takes its template, and None if it takes the tokenizer's."""
+    processor = runner.images.processor if has_images or not runner.description.chats_by_tokenizer else None
+    return processor if processor is not None and processor.chat_template else None
+
+
+def _encode_text(
+    runner: LanguageModelRunner,
+    tokenizer: Callable[[], Any],
+    prompt: Any,
+    chat: bool,
+    variables: Mapping[str, Any],
 ) -> list[int]:
     """Return the tokens of a prompt with no images. Only a chat needs the processor, for its template."""
     is_chat = conversations.is_conversation(prompt) or (chat and isinstance(prompt, str))
-    processor = runner.images.processor if is_chat and not runner.description.chats_by_tokenizer else None
-    if processor is None or not processor.chat_template:
-        return _tokens(tokenizer, prompt, chat)
-    return _processed(processor, prompt, chat, []).ids
+    if is_chat and (processor := template_processor(runner, False)) is not None:
+        return _processed(processor, prompt, chat, [], variables).ids
+    return _tokens(tokenizer, prompt, chat, variables)
 
 
-def _tokens(tokenizer: Callable[[], Any], prompt: Any, chat: bool) -> list[int]:
+def _tokens(tokenizer: Callable[[], Any], prompt: Any, chat: bool, variables: Mapping[str, Any]) -> list[int]:
     if isinstance(prompt, str):
         return prompting.encode(tokenizer(), prompt, chat)
     if conversations.is_conversation(prompt):
-        return prompting.encode_chat(tokenizer(), conversations.with_plain_texts(prompt))
+        return prompting.encode_chat(tokenizer(), conversations.with_plain_texts(prompt), **variables)
     return prompt
 
 
@@ -82,12 +102,14 @@ def _share_out(prompts: Sequence[Any], images: list[Any], placeholder: str) -> l
     ]
 
 
-def _processed(processor: Any, prompt: Any, chat: bool, images: list[Any]) -> Encoded:
+def _processed(
+    processor: Any, prompt: Any, chat: bool, images: list[Any], variables: Mapping[str, Any]
+) -> Encoded:
     if isinstance(prompt, str) and chat:
         prompting.check_text(prompt)
         is_placed = image_prompts.placeholder_of(processor) in prompt
         prompt, images = conversations.question_about([] if is_placed else images, prompt), images * is_placed
-    found = image_prompts.process(processor, prompt, images)
+    found = image_prompts.process(processor, prompt, images, **variables)
     found.pop("attention_mask", None)
     return Encoded(found.pop("input_ids")[0].tolist(), found)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ IMAGE_INPUTS = ("image_embeddings", "is_image", "position_offsets", "sees_ahead"
 """The step's arguments that images add. Each is ``[batch, tokens, ...]``, and all zeros for plain text."""
 UPDATED = ("cache_keys", "cache_values", "cache_states")
 """The arguments that a step with a fixed cache updates, in the order of its results."""
+Chunks = Iterator[tuple[int, Tensor]]
+"""For each step of a prefill, the number of tokens that it reaches, and the logits that were asked of it."""
 
 
 class Past(NamedTuple):
@@ -106,6 +108,16 @@ class FixedCache:
         self._buffers = make_buffers(program, rows, device, without=given) | given
         self._launch: Callable[[], Tensor] | None = None
 
+    @property
+    def states(self) -> list[Tensor]:
+        """A hybrid's recurrent and convolution states."""
+        return self._buffers.get("cache_states", [])
+
+    @property
+    def slotted(self) -> list[Tensor]:
+        """The keys and values, ``[rows, heads, slots, size]``."""
+        return [*self._buffers["cache_keys"], *self._buffers["cache_values"]]
+
     def rows(self, start: int, stop: int) -> FixedCache:
         """Return a view of some rows."""
         view = copy.copy(self)
@@ -131,7 +143,7 @@ class FixedCache:
         """
         is_kept = mask.bool().cpu()
         # Padding must not reach a state.
-        if "cache_states" in self._buffers and len(is_kept.sum(1).unique()) > 1:
+        if self.states and len(is_kept.sum(1).unique()) > 1:
             return self._prefill_apart((ids, mask, positions, images), every_logit)
         lengths, order = is_kept.sum(1), is_kept.logical_not().byte().argsort(dim=1, stable=True)
         width = max(int(lengths.max()), 1)
@@ -142,31 +154,46 @@ class FixedCache:
         tokens = pytree.tree_map(lambda one: one.cpu()[rows, order[:, :width]].to(self._device), tokens)
         if (edges := chunk_edges(width, self.chunk, tokens.get("sees_ahead"))) is None:
             return self._prefill_apart((ids, mask, positions, images), every_logit)
-        if "cache_states" in self._buffers and "sees_ahead" not in tokens and edges[-2] == width - 1 > 1:
-            # A step of one token decodes, for which some models have other arithmetic.
-            edges[-2] -= 1
         wanted = torch.arange(width) if every_logit else (lengths - 1).clamp(min=0).unique()
-        logits = []
-        for start, stop in itertools.pairwise(edges):
-            here = wanted[(wanted >= start) & (wanted < stop)] - start
-            chunk = _part(tokens, slice(None), slice(start, stop))
-            self._buffers["cache_lengths"].copy_(lengths.clamp(max=start))
-            logits.append(
-                self._launcher(self._widened(chunk), here if len(here) else here.new_zeros(1))()[
-                    :, : len(here)
-                ]
-            )
-        self._buffers["cache_lengths"].copy_(lengths)
-        self._buffers["position_ids"].copy_(lengths[:, None])
-        if "position_offsets" in tokens:
-            # On each axis, decoding counts on from the prompt's last token.
-            last = (lengths - 1).clamp(min=0)[:, None]
-            self._buffers["position_offsets"].copy_(tokens["position_offsets"][rows, last])
-        found = torch.cat(logits, 1)
+        found = torch.cat([logits for _, logits in self._chunks(tokens, lengths, edges, wanted)], 1)
         if not every_logit:
             return found[rows, torch.searchsorted(wanted, (lengths - 1).clamp(min=0))[:, None]]
         places = (is_kept.cumsum(1) - 1).clamp(min=0)
         return found[rows, places].masked_fill(~is_kept.to(found.device)[..., None], 0)
+
+    def prefill_in_chunks(
+        self, ids: Tensor, images: Mapping[str, Any] | None, every_logit: bool, start: int = 0
+    ) -> Chunks:
+        """Prefill one row, which has its first `start` tokens already, with one step for each item."""
+        width = ids.shape[1]
+        tokens = {"input_ids": ids, "position_ids": torch.arange(width)[None], **(images or {})}
+        tokens = pytree.tree_map(lambda one: one.to(self._device), tokens)
+        edges: Any = chunk_edges(width - start, self.chunk, tokens.get("sees_ahead"))
+        wanted = torch.arange(0 if every_logit else width - 1, width)
+        return self._chunks(tokens, torch.tensor([width]), [start + edge for edge in edges], wanted)
+
+    def _chunks(self, tokens: Mapping[str, Any], lengths: Tensor, edges: list[int], wanted: Tensor) -> Chunks:
+        """`tokens` are the step's arguments for the whole prompts. The `wanted` places get logits."""
+        width = edges[-1]
+        if self.states and "sees_ahead" not in tokens and edges[-2] == width - 1 > 1:
+            # A step of one token decodes, for which some models have other arithmetic.
+            edges[-2] -= 1
+        for start, stop in itertools.pairwise(edges):
+            here = wanted[(wanted >= start) & (wanted < stop)] - start
+            chunk = self._widened(_part(tokens, slice(None), slice(start, stop)))
+            self._buffers["cache_lengths"].copy_(lengths.clamp(max=start))
+            logits = self._launcher(chunk, here if len(here) else here.new_zeros(1))()[:, : len(here)]
+            if stop == width:
+                self._start_decoding(tokens, lengths)
+            yield stop, logits
+
+    def _start_decoding(self, tokens: Mapping[str, Any], lengths: Tensor) -> None:
+        self._buffers["cache_lengths"].copy_(lengths)
+        self._buffers["position_ids"].copy_(lengths[:, None])
+        if "position_offsets" in tokens:
+            # On each axis, decoding counts on from the prompt's last token.
+            rows, last = torch.arange(len(lengths))[:, None], (lengths - 1).clamp(min=0)[:, None]
+            self._buffers["position_offsets"].copy_(tokens["position_offsets"][rows, last])
 
     def _prefill_apart(self, arguments: tuple[Any, ...], every_logit: bool) -> Tensor:
         """Prefill one row at a time. `arguments` are those of `prefill`, for all rows."""
@@ -189,20 +216,30 @@ class FixedCache:
         self._buffers["cache_lengths"].sub_(1)
         self._buffers["position_ids"].sub_(1)
 
-    def rewind(self, row: int) -> None:
-        """Let a row start again from its first slot, so that an idle one never runs past the end."""
-        self._buffers["cache_lengths"][row].zero_()
+    def park(self, row: int, length: int) -> None:
+        """Let the next `decode` pass over a row. It spoils only its states, and the slot at `length`."""
+        self._buffers["cache_lengths"][row].fill_(length)
         self._buffers["position_ids"][row].zero_()
+
+    def truncate(self, length: int, written: int) -> None:
+        """As `clear`, but keep the keys and values before `length`. None after `written` were ever set."""
+        dropped = torch.arange(length, written + 1, device=self._device)
+        for tensor in self.slotted:
+            tensor.index_fill_(2, dropped % tensor.shape[2], 0)
+        others = [one for name, one in self._buffers.items() if name not in ("cache_keys", "cache_values")]
+        for tensor in pytree.tree_leaves(others):
+            tensor.zero_()
+
+    def copy_slots(self, sources: Tensor, targets: Tensor | slice, length: int) -> None:
+        """Copy the first keys and values of some rows to others, all at once."""
+        for tensor in self.slotted:
+            tensor[targets, :, :length] = tensor[:, :, :length][sources]
 
     def reorder(self, rows: Tensor) -> None:
         """Reorder the rows for beam search. The beams of a prompt share their context."""
-        length = int(self._buffers["cache_lengths"].max())
-        for tensor in (*self._buffers["cache_keys"], *self._buffers["cache_values"]):
-            tensor[:, :, :length] = tensor[:, :, :length][rows]
-        for state in self._buffers.get("cache_states", ()):
-            state.copy_(state[rows])
-        for name in ("cache_lengths", "position_ids"):
-            self._buffers[name].copy_(self._buffers[name][rows])
+        self.copy_slots(rows, slice(None), int(self._buffers["cache_lengths"].max()))
+        for tensor in (*self.states, self._buffers["cache_lengths"], self._buffers["position_ids"]):
+            tensor.copy_(tensor[rows])
 
     def _widened(self, chunk: Mapping[str, Tensor]) -> dict[str, Any]:
         """Return the step's arguments for a chunk. A model that takes images may have been given none."""
@@ -259,6 +296,10 @@ class GrowingCache:
         result = self._program.call((), past.arguments(ids, mask, positions, wanted), self._simulate)
         self._past = Past(whole, result["keys"], result["values"])
         return result["logits"]
+
+    def prefill_in_chunks(self, ids: Tensor, images: None, every_logit: bool) -> Chunks:
+        """Its step takes a whole prompt."""
+        yield ids.shape[1], self.prefill(ids, torch.ones_like(ids), every_logit=every_logit)
 
     def decode(self, ids: Tensor) -> Tensor:
         return self.prefill(ids, torch.ones_like(ids))

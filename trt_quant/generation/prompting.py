@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -43,16 +44,21 @@ def encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     return encode_chat(tokenizer, [{"role": "user", "content": prompt}])
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
-    if not tokenizer.chat_template:
+def encode_chat(tokenizer: Any, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
+    return tokenizer(render_chat(tokenizer, messages, **variables), add_special_tokens=False).input_ids
+
+
+def render_chat(
+    tokenizer: Any, messages: list[dict[str, Any]], asks: bool = True, /, **variables: Any
+) -> str:
+    """If it `asks`, the text opens the assistant's turn. `variables` are for the template, as `tools` is."""
+    if not (tokenizer.chat_template or variables.get("chat_template")):
         raise TrtQuantError(
             "the tokenizer has no chat template", remedy="Send plain text, without `chat` (--chat)."
         )
-    messages = in_the_form_of(lambda one: tokenizer.apply_chat_template(one, tokenize=False), messages)
+    apply = functools.partial(tokenizer.apply_chat_template, tokenize=False, **variables)
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
-            "input_ids"
-        ]
+        return apply(in_the_form_of(apply, messages), add_generation_prompt=asks)
     except Exception as error:  # A template may raise anything.
         raise TrtQuantError(
             f"the chat template fails ({first_line(error)})", remedy="Write the conversation as plain text."

@@ -144,7 +144,6 @@ class LanguageModelRunner:
         memory: CacheMemory | None = None,
     ) -> Cache:
         """Return an empty cache, on the GPU of the tensors in `like` if they have one."""
-        self.images.check_present(bool(context and context.images))
         step, device = self.artifact.main, self.choose_device(simulate, like)
         if not self.description.has_fixed_cache:
             return GrowingCache(step, rows, device, simulate)
@@ -201,6 +200,7 @@ class LanguageModelRunner:
                 where="input 'attention_mask'",
                 remedy="Pad only at the ends.",
             )
+        self.images.check_present(bool(context.images))
         context = context.for_rows(len(ids))
         cache: Any = self.new_cache(len(ids), simulate, context, [ids], memory)
         with torch.no_grad(), torch.autocast("cpu" if simulate else "cuda", enabled=False):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.kv_cache import FixedCache
+from trt_quant.generation.kv_cache import Chunks, FixedCache
 
 
 class SwitchingCache(FixedCache):
@@ -36,6 +36,19 @@ class SwitchingCache(FixedCache):
         images: Mapping[str, Any] | None = None,
         every_logit: bool = False,
     ) -> Tensor:
+        self._note(ids, mask, positions, images)
+        return super().prefill(ids, mask, positions, images, every_logit)
+
+    def prefill_in_chunks(
+        self, ids: Tensor, images: Mapping[str, Any] | None, every_logit: bool, start: int = 0
+    ) -> Chunks:
+        self._note(ids, torch.ones_like(ids), None, images)
+        for stop, logits in super().prefill_in_chunks(ids, images, every_logit, start):
+            if stop == ids.shape[1]:  # Steps of other rows may have passed over this one.
+                self._note(ids, torch.ones_like(ids), None, images)
+            yield stop, logits
+
+    def _note(self, ids: Tensor, mask: Tensor, positions: Tensor | None, images: Any) -> None:
         self._counts.copy_(mask.bool().sum(1))
         # A direct call gives positions. It switches for the whole batch, as the model's forward does.
         longest = self._counts if positions is None else positions.max() + 1
@@ -45,7 +58,6 @@ class SwitchingCache(FixedCache):
             for kept, own, is_token in zip(self._tokens, ids, mask.bool(), strict=True):
                 first = own[is_token][: len(kept)]
                 kept[: len(first)] = first
-        return super().prefill(ids, mask, positions, images, every_logit)
 
     def decode(self, ids: Tensor) -> Tensor:
         if not self._refills:
@@ -71,8 +83,8 @@ class SwitchingCache(FixedCache):
         # A timed step must not be the one that prefills again.
         self._counts.zero_()
 
-    def rewind(self, row: int) -> None:
-        super().rewind(row)
+    def park(self, row: int, length: int) -> None:
+        super().park(row, length)
         self._counts[row] = 0
 
     def reorder(self, rows: Tensor) -> None:

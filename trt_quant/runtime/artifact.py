@@ -65,6 +65,10 @@ class LanguageModel:
     rotary_switch: int | None = None
     refills_at_switch: bool = False
 
+    @property
+    def takes_images(self) -> bool:
+        return self.image_token is not None or bool(self.image_inputs)
+
 
 @dataclass(frozen=True, eq=False)
 class Artifact:

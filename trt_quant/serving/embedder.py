@@ -17,6 +17,7 @@ from trt_quant.errors import TrtQuantError
 from trt_quant.generation.preprocessors import unpack_tokenizer
 from trt_quant.serving.batching import why_rows_interact
 from trt_quant.serving.errors import BadField
+from trt_quant.serving.health import Health
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _VECTORS = ("sentence_embedding", "text_embeds")
@@ -26,7 +27,7 @@ class Embedder:
     """Runs a model that takes tokens, and returns one vector for each text."""
 
     def __init__(self, compiled: CompiledModule, simulate: bool) -> None:
-        artifact = artifact_of(compiled)
+        artifact, self.health = artifact_of(compiled), Health(simulate)
         signature, self._call = artifact.main.signature, compiled.simulate if simulate else compiled
         self._specs: dict[str, Any] = {spec.name: spec for spec in signature.inputs if spec.name in _INPUTS}
         tokenizer = unpack_tokenizer(artifact)
@@ -116,7 +117,8 @@ class Embedder:
         """The rows have been checked, so a failure is the server's, and no `TrtQuantError`."""
         try:
             vectors = self._run(rows)[:, :dimensions]
-        except TrtQuantError as error:
+        except Exception as error:
+            self.health.check()
             raise RuntimeError(str(error)) from error
         if not vectors.isfinite().all():
             raise RuntimeError("the model returned a vector that is not finite")

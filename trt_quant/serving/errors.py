@@ -18,3 +18,10 @@ class QueueFull(TrtQuantError):
 
     def __init__(self) -> None:
         super().__init__("the server's queue is full", remedy="Try again later.")
+
+
+class Stopped(TrtQuantError):
+    """The server's model runs no more."""
+
+    def __init__(self) -> None:
+        super().__init__("the model has stopped", remedy="See the server's log.")

@@ -1,45 +1,39 @@
-"""Samples each request's next token, and detokenizes incrementally."""
+"""Samples the next token of all rows at once, on the device of their logits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
-from transformers import generation
+from torch.nn.utils.rnn import pad_sequence
 
-from trt_quant.common.text import first_line
+from trt_quant.common.gpu import CPU
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import finite
-from trt_quant.generation.sampling import merge_with_defaults, warn_of_ignored
+from trt_quant.generation.sampling import merge_with_defaults
+from trt_quant.serving.rules import make_rules
 
-# Enough of the text before a token for it to get its leading space.
-_CONTEXT_TOKENS = 8
-
-_WARPERS: dict[str, Callable[[Any], Any]] = {
-    "temperature": lambda value: generation.TemperatureLogitsWarper(float(value)),
-    "top_h": generation.TopHLogitsWarper,
-    "top_k": generation.TopKLogitsWarper,
-    "top_p": generation.TopPLogitsWarper,
-    "min_p": generation.MinPLogitsWarper,
-    "typical_p": generation.TypicalLogitsWarper,
-    "epsilon_cutoff": generation.EpsilonLogitsWarper,
-    "eta_cutoff": generation.EtaLogitsWarper,
-}
-# The values at which a setting does nothing, where that is not just 0.
-_IDLE = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), (0, 1)),
-    **dict.fromkeys(("top_p", "typical_p"), (1,)),
-    "forced_bos_token_id": (),
-}
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# transformers samples among this many tokens, unless a checkpoint says otherwise.
+_TOP_K = 50
+# Dividing by a smaller temperature would overflow.
+_COLDEST = 1e-5
+# JSON has no infinity. This is OpenAI's figure for a token that can't occur.
+_IMPOSSIBLE = -9999.0
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A request's sampling parameters. None means the model's default."""
+    """A request's sampling parameters. None means the model's default, and a `top_k` below 1 means all.
+
+    Attributes:
+        logprobs: If set, tokens are scored, each with this many of the likeliest for its place.
+    """
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -48,141 +42,176 @@ class Sampling:
     stop: tuple[str, ...] = ()
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    logprobs: int | None = None
+
+
+class Score(NamedTuple):
+    """A token's log-probability under the model, before any sampling parameter, and the likeliest tokens'."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 class Sampler:
-    """Samples one request's tokens, with its own random generator, so that other requests can't affect them.
+    """What one sequence is sampled by. It has its own random numbers, so that others can't affect it.
 
     `defaults` is the checkpoint's generation config. `prompt` is what the decoder has before the answer,
     and `source` what an encoder has read.
+
+    Attributes:
+        matcher: llguidance's, if the answer must fit a grammar.
     """
 
     def __init__(
-        self, asked: Sampling, defaults: Mapping[str, Any], prompt: Sequence[int], source: Sequence[int] = ()
+        self,
+        asked: Sampling,
+        defaults: Mapping[str, Any],
+        prompt: Sequence[int],
+        source: Sequence[int] = (),
+        device: torch.device = CPU,
+        matcher: Any = None,
     ) -> None:
-        self._asked, self._prompt = asked, list(prompt)
-        self._generator = torch.Generator()
-        self._generator.seed() if asked.seed is None else self._generator.manual_seed(asked.seed)
-        settings = merge_with_defaults(defaults, {"temperature": asked.temperature, "top_p": asked.top_p})
-        # Dividing by a smaller temperature would overflow.
-        is_cold = (settings.get("temperature") or 1.0) < 1e-5
-        self._is_greedy = not settings.get("do_sample") or is_cold or asked.top_p == 0
-        makers = _rules(settings, len(prompt), source or prompt) | ({} if self._is_greedy else _WARPERS)
-        try:
-            self._processors = [
-                make(value)
-                for name, make in makers.items()
-                if (value := settings.get(name)) not in (None, [], *_IDLE.get(name, (0,)))
-            ]
-        except (TypeError, ValueError) as error:
-            raise TrtQuantError(
-                f"transformers refuses the model's generation config ({first_line(error)})",
-                remedy="Correct it in the checkpoint, and compile that again.",
-            ) from error
-
-    def pick(self, logits: Tensor, tokens: Sequence[int]) -> int:
-        """Return the token that follows `tokens`, which are the new ones so far."""
-        scores, asked = logits.float().cpu().clone()[None], self._asked
-        if not finite.is_usable(scores):
-            raise finite.model_error()
-        if tokens and (asked.presence_penalty or asked.frequency_penalty):
-            counts = torch.tensor(tokens).bincount(minlength=scores.shape[1])
-            scores -= counts * asked.frequency_penalty + (counts > 0) * asked.presence_penalty
-        for process in self._processors:
-            scores = process(torch.tensor([[*self._prompt, *tokens]]), scores)
-        if self._is_greedy:
-            return int(scores.argmax())
-        if not finite.is_usable(scores):
-            raise finite.sampling_error()
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+        settings = merge_with_defaults(defaults, {name: getattr(asked, name) for name in _SETTINGS})
+        temperature, self.top_p = settings.get("temperature", 1.0), settings.get("top_p", 1.0)
+        self.is_greedy = not settings.get("do_sample") or temperature < _COLDEST or self.top_p == 0
+        self.temperature, self.min_p = float(temperature), settings.get("min_p", 0.0)
+        self.top_k, self.repetition_penalty = (
+            settings.get("top_k", _TOP_K),
+            settings.get("repetition_penalty") or 1,
+        )
+        self.asked, self.matcher = asked, matcher
+        # A number as the seed would lose its sign.
+        self.random = random.Random(None if asked.seed is None else str(asked.seed))
+        self.rules = make_rules(settings, len(prompt), source or prompt, device)
+        self.history, self.prompt_length = torch.tensor(prompt), len(prompt)
+        self.biased = torch.tensor(list(asked.logit_bias), dtype=torch.int64)
+        self.biases = torch.tensor(list(asked.logit_bias.values()), dtype=torch.float32)
 
 
-def warn_of_unserved(defaults: Mapping[str, Any]) -> None:
-    """Name the keys of the checkpoint's generation config that `Sampler` does not apply."""
-    rules = _rules({"eos_token_id": 0}, 1, [0])
-    # Renormalizing changes no token.
-    own = "do_sample", "eos_token_id", "renormalize_logits"
-    warn_of_ignored(defaults, [*rules, *_WARPERS, *own], "the server")
+def sample(logits: Tensor, samplers: Sequence[Sampler]) -> list[int | TrtQuantError]:
+    """Return each row's next token, or why it has none. Only those come back from the device."""
+    scores = logits.to(torch.float32, copy=True)
+    _penalize(scores, samplers)
+    _constrain(scores, samplers)
+    model_ok, has_choice = (one.amax(-1).isfinite() for one in (logits, scores))
+    # A NaN could give an index that is out of range, which would end the process's use of CUDA.
+    scores.masked_fill_(~has_choice[:, None], 0)
+    tokens = scores.argmax(-1)
+    if warm := [row for row, one in enumerate(samplers) if not one.is_greedy]:
+        rows, own = torch.tensor(warm).to(scores.device), [samplers[row] for row in warm]
+        tokens[rows] = _draw(warp(scores[rows], own), own)
+    found: list[int | TrtQuantError] = []
+    for one, (token, *checks) in zip(
+        samplers, torch.stack([tokens, model_ok, has_choice], 1).tolist(), strict=True
+    ):
+        one.history = torch.cat([one.history, torch.tensor([token])])
+        found.append(token if all(checks) else finite.sampling_error() if checks[0] else finite.model_error())
+    return found
 
 
-def _rules(settings: Mapping[str, Any], start: int, source: Sequence[int]) -> dict[str, Callable[[Any], Any]]:
-    """Return what makes the processor for each setting, in transformers' order."""
-    ends, read = settings.get("eos_token_id"), torch.tensor([source])
-    rules: dict[str, Callable[[Any], Any]] = {
-        "sequence_bias": generation.SequenceBiasLogitsProcessor,
-        "encoder_repetition_penalty": lambda value: generation.EncoderRepetitionPenaltyLogitsProcessor(
-            float(value), read
-        ),
-        "repetition_penalty": lambda value: generation.RepetitionPenaltyLogitsProcessor(float(value)),
-        "no_repeat_ngram_size": generation.NoRepeatNGramLogitsProcessor,
-        "encoder_no_repeat_ngram_size": lambda size: generation.EncoderNoRepeatNGramLogitsProcessor(
-            size, read
-        ),
-        "bad_words_ids": lambda value: generation.NoBadWordsLogitsProcessor(value, ends),
+def asked_scores(logits: Tensor, samplers: Sequence[Sampler], tokens: Sequence[Any]) -> dict[int, Score]:
+    """Score the result of `sample`, in the rows that ask for it."""
+    counts = {
+        row: one.asked.logprobs
+        for row, one in enumerate(samplers)
+        if one.asked.logprobs is not None and isinstance(tokens[row], int)
     }
-    if ends is not None:
-        if settings.get("min_new_tokens") is None:
-            rules["min_length"] = lambda value: generation.MinLengthLogitsProcessor(value, ends)
-        rules |= {
-            "min_new_tokens": lambda value: generation.MinNewTokensLengthLogitsProcessor(start, value, ends),
-            "exponential_decay_length_penalty": lambda value: generation.ExponentialDecayLengthPenalty(
-                value, ends, start
-            ),
-        }
-    # A forced token is not the beginning.
-    begin = start + (start == 1 and settings.get("forced_bos_token_id") is not None)
-    return rules | {
-        "forced_bos_token_id": generation.ForcedBOSTokenLogitsProcessor,
-        "suppress_tokens": generation.SuppressTokensLogitsProcessor,
-        "begin_suppress_tokens": lambda value: generation.SuppressTokensAtBeginLogitsProcessor(value, begin),
-    }
+    if not counts:
+        return {}
+    found = score(logits[list(counts)], [tokens[row] for row in counts], max(counts.values()))
+    return {row: one._replace(top=one.top[: counts[row]]) for row, one in zip(counts, found, strict=True)}
 
 
-class TextStream:
-    """Decodes tokens as they come. It holds back an incomplete character, and what may become a stop string.
+def score(logits: Tensor, tokens: Sequence[int], count: int) -> list[Score]:
+    """Score one token for each row of the logits, with the `count` likeliest."""
+    logprobs = logits.float().log_softmax(-1).clamp(min=_IMPOSSIBLE)
+    own = logprobs.gather(1, torch.tensor(tokens)[:, None].to(logits.device))[:, 0]
+    values, likeliest = logprobs.topk(min(count, logits.shape[1]))
+    if not own.isfinite().all():
+        raise finite.model_error()
+    tops = (list(zip(*pair, strict=True)) for pair in zip(likeliest.tolist(), values.tolist(), strict=True))
+    return [Score(*one) for one in zip(tokens, own.tolist(), tops, strict=True)]
 
-    Attributes:
-        has_stopped: Whether the text has reached a stop string, which is left out.
-    """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self._tokenizer, self._stop, self.has_stopped = tokenizer, stop, False
-        self._backend = tokenizer.backend_tokenizer
-        # transformers removes the spaces before punctuation for some tokenizers. The backend never does.
-        spaced = self._backend.encode("a .", add_special_tokens=False).ids
-        self._cleans_up = tokenizer.decode(spaced) != self._backend.decode(spaced, False)
-        self._stream, self._pending, self._held = self._stream_after(prompt), list[int](), ""
+def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
+    """It touches only the scores of the tokens that each row names."""
+    width = scores.shape[1]
 
-    def add(self, token: int | None, is_last: bool) -> str:
-        """Return the text that can now be sent."""
-        text = self._held + ("" if token is None else self._step(token)) + (self._flush() if is_last else "")
-        if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self.has_stopped = True
-            return text[: min(found)]
-        starts = (n for stop in self._stop for n in range(1, len(stop)) if text.endswith(stop[:n]))
-        end = len(text) - (0 if is_last else max(starts, default=0))
-        self._held = text[end:]
-        return text[:end]
+    def padded(lists: list[Tensor], value: int) -> Tensor:
+        return pad_sequence(lists, batch_first=True, padding_value=value).to(scores.device)
 
-    def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
-        """The context must end in a whole character, or the stream would send it as new text."""
-        contexts = (list(tokens[max(end - _CONTEXT_TOKENS, 0) : end]) for end in range(len(tokens), 0, -1))
-        whole = (ids for ids in contexts if not self._backend.decode(ids, True).endswith("\ufffd"))
-        return DecodeStream(next(whole, []), True)
+    if any(one.asked.logit_bias for one in samplers):
+        tokens = padded([one.biased for one in samplers], width)
+        amounts = padded([one.biases for one in samplers], 0).where(tokens < width, 0)
+        scores.scatter_add_(1, tokens.clamp(max=width - 1), amounts)
+    penalties = [(one.asked.frequency_penalty, one.asked.presence_penalty) for one in samplers]
+    if any(map(any, penalties)):
+        tallies = [one.history[one.prompt_length :].unique(return_counts=True) for one in samplers]
+        tokens, counts = (padded(list(side), 0) for side in zip(*tallies, strict=True))
+        frequency, presence = _columns(penalties, scores)
+        scores.scatter_add_(1, tokens, -counts * frequency - (counts > 0) * presence)
+    _apply(scores, samplers, "before_repetition")
+    if any(one.repetition_penalty != 1 for one in samplers):
+        (penalty,) = _columns([[one.repetition_penalty] for one in samplers], scores)
+        # Padding, and a token that has no logit, stand for one that the row does have.
+        tokens = padded([one.history for one in samplers], width)
+        tokens = tokens.where(tokens < width, tokens.amin(1, keepdim=True).clamp(max=width - 1))
+        seen = scores.gather(1, tokens)
+        scores.scatter_(1, tokens, torch.where(seen < 0, seen * penalty, seen / penalty))
+    _apply(scores, samplers, "after_repetition")
 
-    def _step(self, token: int) -> str:
-        self._pending.append(token)
-        try:
-            text = self._stream.step(self._backend, token)
-        except Exception:  # tokenizers has no class for it: a stray byte changed how earlier bytes decode.
-            self._stream = self._stream_after(self._pending)
-            return self._flush()
-        if text is None:
-            return ""
-        self._pending = []
-        return self._tokenizer.clean_up_tokenization(text) if self._cleans_up else text
 
-    def _flush(self) -> str:
-        """Return the tokens that the stream holds back, with U+FFFD for their incomplete characters."""
-        pending, self._pending = self._pending, []
-        return self._tokenizer.decode(pending, skip_special_tokens=True)
+def _constrain(scores: Tensor, samplers: Sequence[Sampler]) -> None:
+    if not (rows := [row for row, one in enumerate(samplers) if one.matcher is not None]):
+        return
+    masks = bytearray().join(samplers[row].matcher.compute_bitmask() for row in rows)
+    packed = torch.frombuffer(masks, dtype=torch.uint8).view(len(rows), -1, 1).to(scores.device)
+    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=scores.device)) & 1
+    index = torch.tensor(rows).to(scores.device)
+    scores[index] = scores[index].masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
+
+
+def warp(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    """Apply each row's temperature and cuts. A cut keeps all tokens that tie with the last one it keeps."""
+    width = scores.shape[1]
+    counts = [min(one.top_k, width) if one.top_k > 0 else width for one in samplers]
+    settings = [(one.temperature, one.top_p, one.min_p, k) for one, k in zip(samplers, counts, strict=True)]
+    temperature, top_p, min_p, top_k = _columns(settings, scores)
+    scores = scores / temperature
+    _apply(scores, samplers, "before_cuts")
+    # Only as much is sorted as some row needs.
+    needed = [count for one, count in zip(samplers, counts, strict=True) if count < width or one.top_p < 1]
+    top = scores.topk(max(needed, default=1)).values
+    kth = top.gather(1, top_k.long().clamp(max=top.shape[1]) - 1).where(top_k < width, -math.inf)
+    scores.masked_fill_(scores < kth, -math.inf)
+    probabilities = (top - scores.logsumexp(1, keepdim=True)).exp()
+    is_inside = (probabilities.cumsum(1) - probabilities < top_p) | (top == top[:, :1])
+    nucleus = top.where(is_inside, math.inf).amin(1, keepdim=True).where(top_p < 1, -math.inf)
+    scores.masked_fill_(scores < nucleus.maximum(top[:, :1] + min_p.log()), -math.inf)
+    _apply(scores, samplers, "after_cuts")
+    return scores
+
+
+def _draw(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    # The sums are of integers. A GPU's running sum of floats may step up at a token that has no weight.
+    sums = scores.softmax(1).mul_(2**52).long().cumsum_(1)
+    shares = torch.tensor([[one.random.random()] for one in samplers], dtype=torch.float64).to(sums.device)
+    total = sums[:, -1:]
+    return torch.searchsorted(sums, (shares * total).long().minimum(total - 1), right=True)[:, 0]
+
+
+def _columns(rows: Sequence[Sequence[float]], like: Tensor) -> tuple[Tensor, ...]:
+    return torch.tensor(rows, dtype=like.dtype).to(like.device).split(1, 1)
+
+
+def _apply(scores: Tensor, samplers: Sequence[Sampler], place: str) -> None:
+    """Run the checkpoint's own rules. They take one length for all rows, so each row goes alone."""
+    for row, one in enumerate(samplers):
+        for process in getattr(one.rules, place):
+            scores[row] = process(one.history[None].to(scores.device), scores[row : row + 1])[0]

@@ -20,6 +20,7 @@ from trt_quant.generation.runner import entry_point
 from trt_quant.runtime.program import Reference
 from trt_quant.serving import MODEL_FAILED
 from trt_quant.serving.batching import batching_of
+from trt_quant.serving.health import Health
 from trt_quant.signature.signature import TensorSpec
 
 Tensors = Mapping[str, Tensor]
@@ -51,7 +52,7 @@ class Service:
         artifact = artifact_of(compiled)
         self._signature = entry_point(artifact).signature
         self._call = compiled.simulate if simulate else compiled
-        self._max_response_bytes = max_response_bytes
+        self._max_response_bytes, self._health = max_response_bytes, Health(simulate)
         self.specs = self._signature.tensor_specs
         known = {
             spec.name: spec
@@ -79,6 +80,9 @@ class Service:
                 results[index] = Result(error=error, status=400)
         for group in self._groups(fitting):
             results.update(zip(group, self._run_together([fitting[index] for index in group]), strict=True))
+            # A kernel's error shows only when something waits for it.
+            self._health.check()
+            self._health.exit_if_failed()
         return results
 
     def answer(self, bodies: Sequence[Any]) -> list[Answer]:

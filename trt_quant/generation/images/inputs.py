@@ -39,7 +39,7 @@ class ImageInputs:
         return {name: value for name, value in vars(self).items() if name not in ("processor", "host")}
 
     def check_taken(self) -> None:
-        if self.description.image_token is None and not self.description.image_inputs:
+        if not self.description.takes_images:
             why = f": {self.description.why_no_images}" if self.description.why_no_images else ""
             raise TrtQuantError(
                 f"it takes no images{why}", where=self.artifact.file_name, remedy="Leave them out."

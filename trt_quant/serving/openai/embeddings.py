@@ -14,7 +14,7 @@ from torch import Tensor
 from trt_quant.checkpoints.sentence_tokens import Tokens
 from trt_quant.serving.embedder import Embedder
 from trt_quant.serving.errors import QueueFull
-from trt_quant.serving.openai.middleware import Metrics
+from trt_quant.serving.openai.metrics import GONE, Metrics
 from trt_quant.serving.openai.schemas import EmbeddingRequest, each_input
 
 
@@ -59,7 +59,7 @@ def embedding_routes(embedder: Embedder, turns: Turns, name: str, metrics: Metri
         finally:
             turns.admitted -= 1
         if vectors is None:
-            return Response(status_code=499)
+            return Response(status_code=GONE)
         count = sum(len(row.ids) for row in rows)
         metrics.tokens.labels("prompt").inc(count)
         body = await run_in_threadpool(_answer, vectors, asked.encoding_format == "base64", name, count)

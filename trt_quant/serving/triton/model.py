@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,16 +17,14 @@ from torch import Tensor
 import trt_quant
 from trt_quant.api.compiled import CompiledModule, artifact_of
 from trt_quant.errors import TrtQuantError
-from trt_quant.generation.encoding import encode_text
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving import MODEL_FAILED
-from trt_quant.serving.errors import QueueFull
+from trt_quant.serving.errors import QueueFull, Stopped
 from trt_quant.serving.service import Service
 from trt_quant.serving.triton.repository import FILE, GENERATION_INPUTS
 from trt_quant.serving.triton.tensors import input_specs, named_outputs
 from trt_quant.serving.warmup import get_ready
 
-_LONGEST_TEXT = 2**20
 _POLL_SECONDS = 0.05
 
 
@@ -89,13 +86,11 @@ class _Generating:
         from trt_quant.serving.scheduler import Scheduler
 
         _check_numpy()
-        self._runner = LanguageModelRunner(artifact_of(compiled))
-        self._scheduler = Scheduler(
-            self._runner, simulate, int(settings["max_queue"]), int(settings["max_rows"])
-        )
+        runner = LanguageModelRunner(artifact_of(compiled))
+        self._scheduler = Scheduler(runner, simulate, int(settings["max_queue"]), int(settings["max_rows"]))
         self._open: dict[Any, Any] = {}
         self._lock, self._closing = threading.Lock(), threading.Event()
-        self._watcher = threading.Thread(target=self._drop_cancelled, daemon=True)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
     def execute(self, requests: Sequence[Any]) -> None:
@@ -107,7 +102,7 @@ class _Generating:
                     self._scheduler.submit([job])
                     self._open[sender] = job
             except TrtQuantError as error:
-                code = triton.TritonError.UNAVAILABLE if isinstance(error, QueueFull) else None
+                code = triton.TritonError.UNAVAILABLE if isinstance(error, QueueFull | Stopped) else None
                 sender.send(_error(error, code), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def close(self) -> None:
@@ -116,55 +111,50 @@ class _Generating:
         self._scheduler.close()
 
     def _job(self, request: Any, sender: Any) -> Any:
-        from trt_quant.serving.sampling import Sampling
+        from trt_quant.serving.triton.options import read_options
 
         given = {
-            name: _read(request, name).item()
-            for name in list(GENERATION_INPUTS)[1:]
-            if triton.get_input_tensor_by_name(request, name) is not None
+            name: tensor.as_numpy().item()
+            for name in GENERATION_INPUTS
+            if (tensor := triton.get_input_tensor_by_name(request, name)) is not None
         }
-        asked = Sampling(*(given.get(name) for name in ("max_tokens", "temperature", "top_p", "seed")))  # type: ignore[arg-type]
-        if given.get("max_tokens", 1) < 1 or not (
-            0 <= given.get("temperature", 0) < math.inf and 0 <= given.get("top_p", 0) <= 1
-        ):
-            raise TrtQuantError(
-                "an option is out of range",
-                remedy="Give max_tokens from 1, temperature from 0, and top_p from 0 to 1.",
-            )
-        text = triton.get_input_tensor_by_name(request, "text_input").as_numpy().item()
-        if len(text) > _LONGEST_TEXT:
-            raise TrtQuantError(f"the text has more than {_LONGEST_TEXT} bytes", remedy="Shorten it.")
-        runner, prompt = self._runner, text.decode(errors="surrogateescape")
-        tokens = encode_text(runner, lambda: runner.tokenizer, prompt, bool(given.get("chat")))
-        held = None if given.get("stream") else list[str]()
-        return self._scheduler.make_job(tokens, asked, functools.partial(self._send, sender, held))
+        jobs, held = self._scheduler.jobs, None if given.get("stream") else list[Any]()
+        return jobs.make(*read_options(jobs, given), functools.partial(self._send, sender, held))
 
-    def _send(self, sender: Any, held: list[str] | None, piece: Any) -> None:
+    def _send(self, sender: Any, held: list[Any] | None, piece: Any) -> None:
         """Send a piece on, or if there is a list, hold it there until the last one."""
         if held is not None:
-            held.append(piece.text)
+            held.append(piece)
             if piece.finish is None:
                 return
-        texts = {
-            "text_output": piece.text if held is None else "".join(held),
-            "finish_reason": piece.finish or "",
-        }
-        response = triton.InferenceResponse([_text_tensor(name, text) for name, text in texts.items()])
-        if piece.finish == "error":
-            response = _error(MODEL_FAILED, triton.TritonError.INTERNAL)
+        response = _generated(held or [piece])
         with self._lock:
             if sender in self._open:
                 sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL if piece.finish else 0)
                 if piece.finish:
                     del self._open[sender]
 
-    def _drop_cancelled(self) -> None:
+    def _watch(self) -> None:
+        """Drop cancelled requests, and end the process if the GPU fails."""
         while not self._closing.wait(_POLL_SECONDS):
             with self._lock:
                 for sender in [sender for sender in self._open if sender.is_cancelled()]:
                     self._open.pop(sender).is_cancelled = True
                     error = _error("The request was cancelled.", triton.TritonError.CANCELLED)
                     sender.send(error, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            if self._scheduler.health.has_failed:
+                self._scheduler.close()  # Its last act is to answer every request with an error.
+                self._scheduler.health.exit_if_failed()
+
+
+def _generated(pieces: Sequence[Any]) -> Any:
+    if (last := pieces[-1]).finish == "error":
+        return _error(last.refusal) if last.refusal else _error(MODEL_FAILED, triton.TritonError.INTERNAL)
+    texts = {"text_output": "".join(piece.text for piece in pieces), "finish_reason": last.finish or ""}
+    outputs = [_text_tensor(name, text) for name, text in texts.items()]
+    if scores := [piece.score.logprob for piece in pieces if piece.score]:
+        outputs.append(triton.Tensor("token_logprobs", np.array(scores, dtype=np.float32)))
+    return triton.InferenceResponse(outputs)
 
 
 def _check_numpy() -> None:

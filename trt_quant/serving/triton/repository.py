@@ -34,6 +34,16 @@ GENERATION_INPUTS = {
     "max_tokens": "TYPE_INT32",
     "temperature": "TYPE_FP32",
     "top_p": "TYPE_FP32",
+    "top_k": "TYPE_INT32",
+    "min_p": "TYPE_FP32",
+    "presence_penalty": "TYPE_FP32",
+    "frequency_penalty": "TYPE_FP32",
+    "repetition_penalty": "TYPE_FP32",
+    "logit_bias": "TYPE_STRING",
+    "ignore_eos": "TYPE_BOOL",
+    "stop": "TYPE_STRING",
+    "json_schema": "TYPE_STRING",
+    "logprobs": "TYPE_BOOL",
     "seed": "TYPE_INT64",
     "chat": "TYPE_BOOL",
     "stream": "TYPE_BOOL",
@@ -130,10 +140,17 @@ def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> t
     import trt_quant
     from trt_quant.api.compiled import artifact_of
     from trt_quant.generation.runner import LanguageModelRunner
-    from trt_quant.serving.scheduler import check_servable, why_rows_take_turns
+    from trt_quant.serving.jobs import check_servable
+    from trt_quant.serving.rows import why_rows_take_turns
 
     runner = LanguageModelRunner(artifact_of(trt_quant.load(file)))
     check_servable(runner)
+    if runner.description.needs_images:
+        raise TrtQuantError(
+            "it takes only prompts with images, and Triton's generation only texts",
+            where=file,
+            remedy="Use `trt-quant serve`.",
+        )
     inputs = [
         {"name": name, "data_type": kind, "dims": [1], "optional": index > 0}
         for index, (name, kind) in enumerate(GENERATION_INPUTS.items())
@@ -141,6 +158,7 @@ def _for_generation(file: str, manifest: Manifest, options: PackageOptions) -> t
     outputs = [
         {"name": name, "data_type": "TYPE_STRING", "dims": [1]} for name in ("text_output", "finish_reason")
     ]
+    outputs.append({"name": "token_logprobs", "data_type": "TYPE_FP32", "dims": [-1]})
     config = _new_config(options, backend="python", input=inputs, output=outputs)
     config.model_transaction_policy.decoupled = True
     max_batch = options.batch_within(runner.max_batch)

@@ -1,0 +1,76 @@
+"""Reads the inputs of a generation request to Triton."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from trt_quant.serving.errors import BadField
+from trt_quant.serving.grammars import json_rule
+from trt_quant.serving.jobs import Constraint, JobMaker, Prompt
+from trt_quant.serving.sampling import Sampling
+
+_LONGEST_TEXT = 2**20
+_RANGES = {
+    "max_tokens": (1, 2**31),
+    "temperature": (0, sys.float_info.max),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "seed": (-(2**63), 2**63),
+}
+
+
+def read_options(jobs: JobMaker, given: Mapping[str, Any]) -> tuple[Prompt, Sampling]:
+    """`given` has the value of each input that was sent, with bytes for a text."""
+    for name, value in given.items():
+        if isinstance(value, bytes) and len(value) > _LONGEST_TEXT:
+            raise BadField(name, f"it has more than {_LONGEST_TEXT} bytes", remedy="Shorten it.")
+    numbers = {name: _within(name, given[name], *_RANGES[name]) for name in _RANGES if name in given}
+    stop = given.get("stop", b"").decode(errors="replace")
+    if len(stop) > 256:
+        raise BadField("stop", "it has more than 256 characters", remedy="Shorten it.")
+    sampling = Sampling(
+        **numbers,
+        stop=(stop,) if stop else (),
+        logit_bias=_biases(_json_object(given, "logit_bias") or {}),
+        ignore_eos=bool(given.get("ignore_eos")),
+        logprobs=0 if given.get("logprobs") else None,
+    )
+    constraint, is_chat = None, bool(given.get("chat"))
+    if (schema := _json_object(given, "json_schema")) is not None:
+        constraint = Constraint(
+            jobs.grammars.matcher([f"start: {json_rule(schema)}"], "json_schema"), "json_schema"
+        )
+    encoded = jobs.encode(given["text_input"].decode(errors="surrogateescape"), "text_input", is_chat)
+    return Prompt(encoded, "text_input", is_chat, constraint=constraint), sampling
+
+
+def _within(name: str, value: Any, least: float, most: float) -> Any:
+    if not least <= value <= most:
+        raise BadField(name, f"{value} is out of range", remedy=f"Give a number from {least:g} to {most:g}.")
+    return value
+
+
+def _json_object(given: Mapping[str, Any], name: str) -> dict[str, Any] | None:
+    if not given.get(name):
+        return None
+    try:
+        found = json.loads(given[name])
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        raise BadField(name, "it is not the text of a JSON object", remedy="Send one as a string.")
+    return found
+
+
+def _biases(given: Mapping[str, Any]) -> dict[int, float]:
+    try:
+        return {int(token): _within("logit_bias", bias, -100, 100) for token, bias in given.items()}
+    except (TypeError, ValueError):
+        raise BadField("logit_bias", "it can't be read", remedy="Map token ids to numbers.") from None
