@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 CASES = [("minilm", 20), ("minilm", 28), ("distilgpt2", 25)]
 
 
+@functools.cache
 def halves(name):
     return [pretrained.inputs(name, pretrained.SENTENCES[start::2]) for start in (0, 1)]
 

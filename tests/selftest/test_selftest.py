@@ -18,6 +18,7 @@ from trt_quant.selftest.worker import Outcome, try_recipes
 # ruff: noqa: F811
 
 COMPILE, QUANTIZE = trt_quant.compile_language_model, trt_quant.quantize
+MADE = {}
 
 
 def test_it_has_the_recipes_of_the_support_table():
@@ -50,10 +51,23 @@ def test_a_cuda_error_is_no_refusal(message, status, monkeypatch):
     assert try_recipe("x").status == status
 
 
+def shared(function, name):
+    """A trial's models are seeded, and the fake GPUs differ only in how they run a plan: build each once."""
+
+    def call(model, *args, **options):
+        key = function, name, repr((args, options))
+        if key not in MADE:
+            MADE[key] = function(model, *args, **options)
+        return MADE[key]
+
+    return call
+
+
 def try_on(gpu, name, monkeypatch):
-    monkeypatch.setattr(trt_quant, "compile_language_model", functools.partial(gpu.build, COMPILE))
     if gpu.counts is not None:
-        monkeypatch.setattr(trt_quant, "quantize", functools.partial(gpu.without, QUANTIZE))
+        build = functools.partial(gpu.build, shared(COMPILE, name))
+        monkeypatch.setattr(trt_quant, "compile_language_model", build)
+        monkeypatch.setattr(trt_quant, "quantize", functools.partial(gpu.without, shared(QUANTIZE, name)))
         monkeypatch.setattr(language_models, "_MANY_SLOTS", 384)
         monkeypatch.setattr(language_models, "_TIMED_WIDTH", 256)
         few = functools.partial(language_models.time_decoding, warmup=0, runs=2)
