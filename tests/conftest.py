@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -66,6 +67,18 @@ def pytest_runtest_protocol():
     finally:
         gc.collect()
         gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
+def pytest_build_without_forking(item):
+    """Run the builder in a thread, as on a GPU. Forking this large process doubles a small build's time.
+
+    A test that may crash the builder needs the marker `forks`, or the crash ends pytest's process.
+    """
+    if any(map(item.get_closest_marker, ("forks", "conformance", "exhaustive"))):
+        return (yield)
+    with mock.patch("trt_quant.common.isolation._fork", lambda work, say, stop: work(say, stop)):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,6 +21,8 @@ from tests.helpers.support import Function, assert_simulates, assert_verified, b
 from trt_quant.common.quiet import quiet
 from trt_quant.quantization.legacy import quantize_linear_layers, quantize_uniformly
 
+pytestmark = pytest.mark.forks
+
 X = torch.linspace(-1, 1, 192).reshape(2, 3, 32)
 
 

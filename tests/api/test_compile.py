@@ -229,6 +229,7 @@ def test_the_report_counts_work_and_bytes():
     assert "40.0% native, 60.0% weight_only" in str(compiled.report)
 
 
+@pytest.mark.forks
 def test_progress_shows_on_a_terminal_only(monkeypatch, capfd):
     build(mlp(8, 8), torch.randn(2, 8))
     assert capfd.readouterr() == ("", "")

@@ -7,6 +7,8 @@ import pytest
 
 from trt_quant.common.isolation import Crash, Killed, run_in_child, run_in_thread
 
+pytestmark = pytest.mark.forks
+
 
 def test_the_result_and_the_status_come_back():
     def work(say, stop):

@@ -13,7 +13,7 @@ from trt_quant.compiler import pipeline
 from trt_quant.targets.quirks import QUIRKS, Affected, Quirk
 from trt_quant.upstream import IS_RTX
 
-pytestmark = pytest.mark.skipif(not IS_RTX, reason="these are TensorRT-RTX's faults")
+pytestmark = [pytest.mark.forks, pytest.mark.skipif(not IS_RTX, reason="these are TensorRT-RTX's faults")]
 
 
 def without(quirk, monkeypatch):

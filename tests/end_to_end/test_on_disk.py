@@ -21,7 +21,7 @@ from trt_quant import TrtQuantError
 from trt_quant.common import mapped, resources
 from trt_quant.upstream.building import NetworkBuilder
 
-pytestmark = pytest.mark.filterwarnings("ignore::trt_quant.TrtQuantWarning")
+pytestmark = [pytest.mark.forks, pytest.mark.filterwarnings("ignore::trt_quant.TrtQuantWarning")]
 
 X = torch.linspace(-2, 2, 128).reshape(4, 32)
 EARLIER_FILE = Path(__file__).parent / "released" / "fixtures" / "9cc2303" / "record-int4.trtq"

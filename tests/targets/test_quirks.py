@@ -163,6 +163,7 @@ CASES = {
 }
 
 
+@pytest.mark.forks
 @pytest.mark.slow_except("INT8_CONVOLUTION", "JOINED_HEADS", "DECIDED_LOGIC", "ODD_OUTPUTS", "COPIED_TABLE")
 @pytest.mark.parametrize(
     "quirk", [one for one in Quirk if one not in SECOND_HAND], ids=lambda quirk: quirk.name
