@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -21,10 +22,10 @@ settings.load_profile("seeded")
 # Tests must run the compiler, and leave the user's cache alone.
 os.environ["TRT_QUANT_CACHE"] = "off"
 
-# For the workers and their subprocesses. Each build forks, and page faults take a third of a small build's
-# time unless the heap is in huge pages.
-os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
-os.environ.setdefault("PYTHONMALLOC", "malloc")
+# For the workers and their subprocesses. Fresh pages are slow, and each build clears 64 MB of its own:
+# keep one heap for all threads, in huge pages, and reuse what is freed.
+_MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 2**28, "trim_threshold": 2**30}
+os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC.items()))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # There is a worker for each core.
@@ -56,6 +57,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(100_000)
         gc.enable()
 
 
@@ -78,6 +80,24 @@ def pytest_build_without_forking(item):
     if any(map(item.get_closest_marker, ("forks", "conformance", "exhaustive"))):
         return (yield)
     with mock.patch("trt_quant.common.isolation._fork", lambda work, say, stop: work(say, stop)):
+        return (yield)
+
+
+def _with_room_for_frames(function):
+    """CPython keeps frames in blocks of 16 kB, and maps and unmaps one whenever a call crosses into it.
+
+    Export's deep calls do so 20,000 times for a small model. This frame's size gets it a block of 1 MB, half
+    of which is left for the frames below.
+    """
+    function()
+
+
+_with_room_for_frames.__code__ = _with_room_for_frames.__code__.replace(co_stacksize=2**16)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with mock.patch.object(item, "runtest", functools.partial(_with_room_for_frames, item.runtest)):
         return (yield)
 
 
