@@ -43,7 +43,7 @@ def isolated(*, lock: bool = True, fork_rng: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Let the garbage collector run less often: tracing makes millions of objects, and frees few of them.
+    """Let the garbage collector run less often: tracing and importing make millions of objects that stay.
 
     It stays on, so that the cycles of other threads are still freed.
     """

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from trt_quant.common.context import collecting_rarely
 from trt_quant.common.installed import cuda_torch_command
 from trt_quant.common.quiet import quiet, quiet_native_code
 from trt_quant.errors import TrtQuantError
@@ -53,7 +54,13 @@ def _load() -> tuple[Any, Any]:
     if importlib.util.find_spec("torch_tensorrt") is None:
         raise TrtQuantError("Torch-TensorRT is not installed", remedy=_INSTALL)
     try:
-        with quiet(), quiet_native_code(), _answering_gpu_queries(), _keeping_warnings_shown():
+        with (
+            collecting_rarely(),
+            quiet(),
+            quiet_native_code(),
+            _answering_gpu_queries(),
+            _keeping_warnings_shown(),
+        ):
             torch_tensorrt, trt = map(importlib.import_module, ("torch_tensorrt", "tensorrt"))
     except Exception as error:
         raise TrtQuantError(
