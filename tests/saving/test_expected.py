@@ -1,5 +1,6 @@
 """The results that a file stores, by which a server checks a plan that was saved without its network."""
 
+import functools
 import json
 import logging
 
@@ -54,11 +55,16 @@ def test_a_language_model_is_checked_in_both_profiles(llama, any_gpu, tmp_path, 
     assert "agrees with the simulator" in caplog.text
 
 
+@functools.cache
+def t5():
+    return build_language_model(encoder_decoder("t5"), max_length=32)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["growing cache", "long cache", "encoder"])
 def test_other_language_models(kind, any_gpu, tmp_path, monkeypatch):
     if kind == "encoder":
-        compiled = any_gpu.build(build_language_model, encoder_decoder("t5"), max_length=32)
+        compiled = any_gpu.build(t5)
     else:
         monkeypatch.setattr("trt_quant.verification.made_up_inputs._LARGE_ROW_BYTES", 1)
         artifact = artifact_of(any_gpu.build(lambda: pair("llama", kind == "growing cache")[1]))
@@ -83,11 +89,16 @@ def test_attention_that_reads_unused_slots_stops_a_server(llama, tokens, name, t
             get_ready(loaded, simulate=False)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    compiled = build_language_model("distilbert/distilgpt2", max_length=64)
+    return compiled, artifact_of(reloaded(compiled, tmp_path_factory.mktemp("trained")))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cache_lengths", "input_ids"])
-def test_the_offset_of_trained_logits_hides_no_fault(name, tmp_path):
-    compiled = build_language_model("distilbert/distilgpt2", max_length=64)
-    artifact = artifact_of(reloaded(compiled, tmp_path))
+def test_the_offset_of_trained_logits_hides_no_fault(trained, name):
+    compiled, artifact = trained
 
     def passed(shift):
         def run(_, tensors, device):
