@@ -2,6 +2,7 @@ import functools
 import gc
 import logging
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -26,6 +27,9 @@ os.environ["TRT_QUANT_CACHE"] = "off"
 # keep one heap for all threads, in huge pages, and reuse what is freed.
 _MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_threshold": 2**28, "trim_threshold": 2**30}
 os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC.items()))
+
+_STARTUP = str(Path(__file__).parent / "helpers" / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), _STARTUP)))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # There is a worker for each core.

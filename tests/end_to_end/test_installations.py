@@ -89,6 +89,8 @@ def test_with_no_tensorrt():
 @pytest.mark.slow
 def test_a_normal_compile_prints_nothing():
     code = """
+    import atexit, gc
+    atexit.unregister(gc.freeze)  # Nor at a full exit, which the tests' sitecustomize.py cuts short.
     assert trt_quant.compile(plain, [x], target="sm89").engines
     assert trt_quant.detect(quantized) == []  # ModelOpt's own answer now, not the class's name.
     """
