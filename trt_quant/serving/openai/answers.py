@@ -56,8 +56,9 @@ class Answer:
 
     async def respond(self, request: Request, read_tasks: Callable[[], Sequence[Task]]) -> Response:
         """`read_tasks` may take its time: it runs in a thread."""
-        await run_in_threadpool(self._prepare, read_tasks)
-        self._scheduler.submit(self._jobs)
+        jobs = await run_in_threadpool(self._prepare, read_tasks)
+        self._scheduler.submit(jobs)
+        self._jobs = jobs
         close = functools.partial(self._close, request.scope[ARRIVAL])
         if self._asked.stream:
             return _Events(self._events(request.scope), close)
@@ -71,7 +72,7 @@ class Answer:
             leaving.cancel()
             close()
 
-    def _prepare(self, read_tasks: Callable[[], Sequence[Task]]) -> None:
+    def _prepare(self, read_tasks: Callable[[], Sequence[Task]]) -> list[Job]:
         jobs: list[Job] = []
         for prompt, sampling, new_writer in read_tasks():
             for choice in range(self._asked.n):
@@ -79,7 +80,7 @@ class Answer:
                 emit = functools.partial(self._receive, len(jobs))
                 jobs.append(self._scheduler.jobs.make(prompt, dataclasses.replace(sampling, seed=seed), emit))
                 self._writers.append(new_writer())
-        self._jobs = jobs
+        return jobs
 
     def _receive(self, index: int, piece: Piece) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -117,6 +117,9 @@ def _status_routes(settings: ServerSettings, health: Health, metrics: Metrics) -
 
 def _generation_routes(scheduler: Scheduler, name: str, metrics: Metrics) -> APIRouter:
     router, spelling = APIRouter(), Spelling(scheduler.jobs)
+    # Now, so that no stream waits for it. A request that needs it gets the error.
+    with contextlib.suppress(TrtQuantError):
+        scheduler.jobs.grammars.check("")
 
     @router.post("/v1/chat/completions")
     async def chat(asked: ChatRequest, request: Request) -> Response:

@@ -27,7 +27,7 @@ class Spelling:
                 self._backend.decode(ids, False) for ids in (self._before, [*self._before, token])
             )
             text = self._jobs.special.get(token) or whole.removeprefix(before)
-            is_partial = "\ufffd" in text
+            is_partial = "\ufffd" in text and "\ufffd" not in self._backend.id_to_token(token)
             self._known[token] = (
                 self._jobs.grammars.vocabulary.decode_bytes([token]) if is_partial else text.encode()
             )
