@@ -30,6 +30,8 @@ from trt_quant.serving.scheduler import Scheduler
 
 _QWEN_VOCABULARY = 151_936
 _USER = {"role": "user", "content": "a"}
+_SCHEMA = {"properties": {f"p{index}": {"type": "string"} for index in range(3700)}}
+_TOOLS = [{"type": "function", "function": {"name": name, "parameters": _SCHEMA}} for name in "abcdefghij"]
 _BAD_BODIES = {
     "empty messages": ("chat/completions", {"messages": [{}] * 340_000}),
     "a last message that is bad": ("chat/completions", {"messages": [_USER] * 4095 + [{}]}),
@@ -40,6 +42,8 @@ _BAD_BODIES = {
     ),
     "a long message": ("chat/completions", {"messages": [_USER | {"content": "a b " * 260_000}]}),
     "unknown fields": ("chat/completions", {"messages": [_USER]} | dict.fromkeys(map(str, range(99_000)), 1)),
+    "large tools": ("chat/completions", {"messages": [_USER], "tools": _TOOLS, "tool_choice": "required"}),
+    "a last prompt that is long": ("completions", {"prompt": ["a b " * 200] * 250 + ["a b " * 200_000]}),
     "a long prompt": ("completions", {"prompt": "a b " * 260_000}),
     "many token ids": ("completions", {"prompt": [1] * 520_000}),
     "empty prompts": ("completions", {"prompt": [[]] * 340_000}),

@@ -69,7 +69,7 @@ def chat_pair():
     return model, build(model, tokenizer=chat_tokenizer(), max_length=LENGTH)
 
 
-def wanting_to_say(text):
-    """Return a `sequence_bias` with which the model writes the text after a line's end, where it may."""
-    ids = chat_tokenizer()("\n").input_ids + chat_tokenizer()(text).input_ids
+def wanting_to_say(*texts):
+    """Return a `sequence_bias` with which the model writes the texts after a line's end, where it may."""
+    ids = [token for text in ("\n", *texts) for token in chat_tokenizer()(text).input_ids]
     return [[ids[:stop], 50.0 * stop] for stop in range(2, len(ids) + 1)]

@@ -1,6 +1,7 @@
 """Tool calls, reasoning and structured output, through the real openai client."""
 
 import json
+import types
 
 import jsonschema_rs
 import openai
@@ -10,7 +11,8 @@ import torch
 
 from tests.helpers.chat_model import CLOCK, WEATHER, chat_pair, chat_tokenizer, wanting_to_say
 from tests.helpers.serving import client_for, configured, serving
-from trt_quant.api.compiled import artifact_of
+from trt_quant.api.compiled import CompiledModule, artifact_of
+from trt_quant.generation.preprocessors import pack_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}'
@@ -41,7 +43,7 @@ def client(served):
 
 @pytest.fixture
 def says(served, monkeypatch):
-    return lambda text: monkeypatch.setitem(served[1], "sequence_bias", wanting_to_say(text))
+    return lambda *texts: monkeypatch.setitem(served[1], "sequence_bias", wanting_to_say(*texts))
 
 
 def ask(client, messages=HELLO, **fields):
@@ -119,22 +121,58 @@ def test_only_the_first_call_is_sent_where_they_may_not_be_parallel(client, says
 
 
 @pytest.mark.parametrize(
-    ("text", "fields", "content", "finish"),
+    "body", ["{name", "[1]", '{"name": "a", "arguments": [1]}', '{"name": "a", "arguments": {"b": NaN}}']
+)
+def test_a_malformed_call_is_content_and_spoils_no_other(client, says, body):
+    says(f'<tool_call>{body}</tool_call><tool_call>{{"name": "clock"}}</tool_call><|im_end|>')
+    assert ask(client, tools=[CLOCK]) == (
+        f"<tool_call>{body}</tool_call>",
+        None,
+        [("clock", {})],
+        "tool_calls",
+    )
+
+
+def test_a_call_that_is_not_wanted_is_content(client, says):
+    says('<tool_call>{"name": "clock"}</tool_call><|im_end|>')
+    assert ask(client, tools=[CLOCK], tool_choice="none")[::2] == (
+        '<tool_call>{"name": "clock"}</tool_call>',
+        [],
+    )
+
+
+def test_a_call_in_tags_counts_only_with_its_closer():
+    """Qwen3.5 writes them so. Half of one parses too."""
+    half, rest = "<tool_call><function=weather><parameter=days>2</parameter>", "</function></tool_call>"
+    qwen = types.SimpleNamespace(config=types.SimpleNamespace(model_type="qwen3_5"))
+    compiled = CompiledModule(artifact_of(chat_pair()[1]).attach(pack_tokenizer(chat_tokenizer(), qwen)))
+    with serving(configured(compiled, sequence_bias=wanting_to_say(f"{half}{rest}!"))) as address:
+        found = [
+            ask(client_for(address), tools=[WEATHER], stop=stop)[::2] for stop in ("!", "</tool_call>", "</f")
+        ]
+    assert found == [*[("", [("weather", {"days": 2})])] * 2, (half, [])]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "fields"),
     [
-        ("<tool_call>{name</tool_call> a", {}, "{name</tool_call> a", "stop"),
-        ("<tool_call>[1]</tool_call>", {}, "[1]", "stop"),
-        ('<tool_call>{"name": "clock"}!</tool_call>', {"stop": "!"}, '{"name": "clock"}', "stop"),
-        (
-            '<tool_call>{"name": "a"}</tool_call>',
-            {"tool_choice": "none"},
-            '<tool_call>{"name": "a"}</tool_call>',
-            "stop",
-        ),
+        (["<think>a</", "think> 3"], {"response_format": FORMAT}),
+        (["<tool_", 'call>{"name": "weather", "arguments": {}}'], {"tools": [STRICT]}),
     ],
 )
-def test_a_call_that_is_malformed_cut_or_unwanted_is_content(client, says, text, fields, content, finish):
-    says(f"{text}<|im_end|>")
-    assert ask(client, tools=[CLOCK], **fields) == (content, None, [], finish)
+def test_a_marker_in_ordinary_tokens_does_not_get_past_the_grammar(client, says, pieces, fields):
+    says(*pieces)
+    content, _, calls, _ = ask(client, max_tokens=40, **fields)
+    assert (content.startswith("3"), calls) == (False, [])
+
+
+@pytest.mark.parametrize(
+    "bounds", [{"exclusiveMinimum": 0, "maximum": 0.5}, {"minimum": -1.5, "exclusiveMaximum": -1}]
+)
+def test_an_exclusive_bound_is_excluded(client, says, bounds):
+    says(f"{bounds.get('exclusiveMinimum', -1)}<|im_end|>")
+    content, *_ = ask(client, max_tokens=12, **schema(type="number", **bounds), **thinking(False))
+    jsonschema_rs.validate(bounds, json.loads(content))
 
 
 def test_reasoning_that_the_template_opens_comes_before_the_json(client, says):
@@ -216,6 +254,11 @@ def schema(**schema):
             "tool_choice",
             "no such",
         ),
+        ({"response_format": FORMAT | {"type": "json_object"}}, "response_format.type", "takes no schema"),
+        (schema(description="a" * 2**17), "response_format", "131072 characters"),
+        ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),
+        ({"max_completion_tokens": 1024}, "max_completion_tokens", "1024 new ones"),
+        (thinking(True)["extra_body"] | {"reasoning_effort": "none"}, "reasoning_effort", "makes it reason"),
         ({"tool_choice": "required"}, "tool_choice", "no such"),
         ({"tools": [CLOCK] * 129}, "tools", "at most 128"),
         (

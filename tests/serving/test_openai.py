@@ -8,14 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import torch
+import transformers
 from openai.types import completion_create_params as completion_params
 from openai.types.chat import completion_create_params as chat_params
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import trt_quant
 from tests.helpers.cli import run
-from tests.helpers.language_models import MAX_BATCH, MAX_LENGTH, eager_text, pair, tokenizer
+from tests.helpers.language_models import MAX_BATCH, MAX_LENGTH, VOCABULARY, eager_text, pair, tokenizer
 from tests.helpers.serving import client_for, metric, plain_client, serving, wait_for
 from tests.helpers.support import mlp
+from trt_quant.api.compiled import CompiledModule, artifact_of
+from trt_quant.generation.preprocessors import pack_tokenizer
 from trt_quant.runtime.engine import Engine
 from trt_quant.serving.scheduler import Scheduler
 
@@ -315,3 +319,31 @@ def test_what_the_command_refuses(tmp_path):
     assert "neither a language model" in run("serve", other, "--port", "0", "--simulate").err
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "can't listen there" in run("serve", file, "--port", str(taken.getsockname()[1])).err
+
+
+def test_a_tokenizer_that_marks_spaces_and_normalizes():
+    """As Llama 2's, it also begins with a token of its own."""
+    words = ["<unk>", "<s>", "▁café", "▁in", *(f"▁w{n}" for n in range(VOCABULARY - 4))]
+    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    own = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", chat_template="{{ messages[0].content }}"
+    )
+    with serving(CompiledModule(artifact_of(pair("llama")[1]).attach(pack_tokenizer(own)))) as address:
+        client, asked = client_for(address), {"model": "", "max_tokens": 2, "logit_bias": {"3": 100}}
+        prompts = ["cafe\u0301 ?? in"], [[2, 3]], [""]
+        found = [
+            client.completions.create(prompt=one, echo=True, logprobs=0, **asked).choices[0]
+            for one in prompts
+        ]
+        asked["messages"] = [{"role": "user", "content": "in"}]
+        assert client.chat.completions.create(**asked).choices[0].message.content == "in in"
+        with pytest.raises(openai.BadRequestError, match="can't read this model's tokenizer"):
+            client.chat.completions.create(**asked, response_format={"type": "json_object"})
+    assert [(one.text, one.logprobs.text_offset[-3:]) for one in found] == [
+        ("cafe\u0301 ?? in in in", [8, 11, 14]),
+        ("café in in in", [4, 7, 10]),
+        ("in in", [0, 0, 2]),
+    ]

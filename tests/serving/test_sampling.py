@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 from transformers import generation
 
 from tests.helpers.fake_gpu import fake_gpu
 from tests.helpers.language_models import IDS, causal
+from trt_quant.serving.grammars import Grammars, json_rule
 from trt_quant.serving.sampling import Sampler, Sampling, sample, warp
 
 CUTS = st.fixed_dictionaries(
@@ -109,3 +112,11 @@ def test_the_checkpoints_rules_pick_the_tokens_that_transformers_picks():
             logits = model(torch.tensor([prompt[0].tolist() + tokens])).logits[0, -1]
             tokens.append(sample(logits[None], [sampler])[0])
         assert tokens == generated(**config) != plain, config
+
+
+def test_a_grammar_with_no_end_token_takes_no_text_for_one():
+    plain = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE({"!": 0, "1": 1}, [])))
+    plain.backend_tokenizer.decoder = decoders.ByteLevel()
+    matcher = Grammars(plain, 2, []).matcher([f"start: {json_rule({'type': 'integer'})}"], "a field")
+    assert matcher.consume_token(1)
+    assert sample(torch.tensor([[9.0, 0.0]]), [Sampler(Sampling(), {}, [0], matcher=matcher)]) == [1]

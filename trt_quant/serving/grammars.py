@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Collection, Mapping
@@ -11,8 +12,9 @@ from trt_quant.common.installed import require_packages
 from trt_quant.common.text import first_line
 from trt_quant.serving.errors import BadField
 
-ANY_TEXT = "/(?s:.*)/"
-
+# Compiling this much takes about half a second.
+_MOST_CHARACTERS = 2**17
+_NO_END = "<|no end|>"
 # As `json.dumps` writes. With free white space, a model may write nothing else until its length runs out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Else a schema's fixed text must come in its usual tokens, which fails where it spells an added one.
@@ -21,7 +23,18 @@ _NO_FORCING = '%llguidance {"no_forcing": true}'
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """Return an expression for the JSON that fits a schema. Its ``$ref`` stay relative to that schema."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
+    text = json.dumps({**schema, "x-guidance": _SPACING})
+    return f"%json {json.dumps(json.loads(text, object_hook=_with_inclusive_bounds))}"
+
+
+def _with_inclusive_bounds(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance allows an exclusive bound that is whole, if the other bound is less than 1 away."""
+    low, high = (schema.get(f"exclusive{key.title()}", schema.get(key)) for key in ("minimum", "maximum"))
+    if isinstance(low, int | float) and isinstance(high, int | float) and -(2**53) < low < high < low + 1:
+        for key, bound in (("minimum", low + (high - low) / 1e6), ("maximum", high - (high - low) / 1e6)):
+            if f"exclusive{key.title()}" in schema:
+                schema.setdefault(key, round(bound, 12))
+    return schema
 
 
 def text_rule(text: str) -> str:
@@ -41,7 +54,12 @@ class Grammars:
         require_packages("llguidance", task="constrained decoding", extra="serve")
         from llguidance import LLTokenizer
 
-        return LLTokenizer(self._tokenizer.backend_tokenizer.to_str(), self._width, self._ends or None)
+        backend = copy.deepcopy(self._tokenizer.backend_tokenizer)
+        # It needs an end token that the tokenizer has. With none, it would take the first token for one.
+        if not (ends := [token for token in self._ends if backend.id_to_token(token)]):
+            backend.add_special_tokens([_NO_END])
+            ends = [backend.token_to_id(_NO_END)]
+        return LLTokenizer(backend.to_str(), self._width + 1, ends)
 
     def check(self, field: str) -> None:
         try:
@@ -63,14 +81,25 @@ class Grammars:
             parts += [before and text_rule(before), f"<[{token}]>"]
         return " ".join(filter(None, [*parts, marker and text_rule(marker)]))
 
-    def until_rule(self, name: str, marker: str) -> str:
-        """Return a rule for any text up to the marker, with it."""
-        end = self.marker_rule(marker)
-        return f"{name}{'[lazy]' * (end == text_rule(marker))}: {ANY_TEXT} {end}"
+    def until_rules(self, name: str, marker: str) -> list[str]:
+        """Return the rule `name` for any text and then the marker, and ``NAME`` for a text without it."""
+        # A parser sees only text, so the model must not spell a special token in ordinary ones.
+        spelled = f"/(?s:.*)/ {text_rule(marker)} /(?s:.*)/"
+        rules, end = [f"{name.upper()}: /(?s:.*)/ & ~({spelled})"], self.marker_rule(marker)
+        if end == text_rule(marker):
+            return [*rules, f"{name}[lazy]: /(?s:.*)/ {end}"]
+        head, _, rest = end.partition("<[")
+        return [
+            *rules,
+            f"{name.upper()}_HEAD: {name.upper()} {head}",
+            f"{name}: {name.upper()}_HEAD <[{rest}",
+        ]
 
     def matcher(self, rules: Collection[str], field: str) -> Any:
         """Return a matcher for the rule ``start``, or refuse the request's `field`."""
         self.check(field)
+        if sum(map(len, rules)) > _MOST_CHARACTERS:
+            raise schema_error(field, f"it has more than {_MOST_CHARACTERS} characters in all")
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
@@ -82,5 +111,7 @@ class Grammars:
 
 
 def schema_error(field: str, problem: str) -> BadField:
-    cause = problem.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+    cause = (
+        problem.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2].partition(". Enable")[0]
+    )
     return BadField(field, f"its schema can't be enforced ({cause:.200})", remedy="Simplify the schema.")

@@ -31,6 +31,8 @@ class Piece(NamedTuple):
     Attributes:
         score: That of the step's token, if the request asks for them.
         is_end: Whether that token ends the answer, and so is no part of its text.
+        ending: The text of that end token, or the stop string that was reached.
+        offset: How many characters the answer had before that token.
         refusal: The error, if the request is at fault.
     """
 
@@ -38,6 +40,8 @@ class Piece(NamedTuple):
     finish: str | None = None
     score: Score | None = None
     is_end: bool = False
+    ending: str = ""
+    offset: int = 0
     refusal: BadField | None = None
 
 
@@ -102,8 +106,9 @@ class Job:
                 return Piece("", "error", refusal=schema_error(constraint.field, matcher.get_error()))
             is_over = is_end or matcher.is_stopped()
         finish = "stop" if is_over else "length" if len(self.tokens) == self.max_tokens else None
-        text = self.text.add(None if is_end else token, is_last=finish is not None)
-        return Piece(text, "stop" if self.text.has_stopped else finish, score, is_end)
+        offset, text = self.text.length, self.text.add(None if is_end else token, is_last=finish is not None)
+        ending = self.text.stopped_at or (self.text.spelling_of(token) if is_end else "")
+        return Piece(text, "stop" if ending else finish, score, is_end, ending, offset)
 
 
 def check_servable(runner: LanguageModelRunner) -> None:
@@ -167,9 +172,9 @@ class JobMaker:
         start = before or [prompting.start_token(runner)]
         sampler = Sampler(asked, self._defaults, start, ids, self._device, matcher)
         shown = {id for id, text in self.special.items() if any(text in stop for stop in asked.stop)}
-        text = TextStream(
-            runner.tokenizer, before, asked.stop, shown | prompt.markers, is_exact=bool(constraint)
-        )
+        # A chat's answer is a text of its own, so its first word has no space before it.
+        context = [] if prompt.is_chat else before
+        text = TextStream(runner.tokenizer, context, asked.stop, shown | prompt.markers, bool(constraint))
         ends = (
             frozenset()
             if asked.ignore_eos
@@ -184,7 +189,7 @@ class JobMaker:
             cause = f"it has a token outside the vocabulary of {self.runner.description.vocabulary}"
             raise BadField(field, cause, remedy="Use the model's own tokenizer.")
 
-    def room(self, prompt: Prompt, max_tokens: int | None) -> int:
+    def room(self, prompt: Prompt, max_tokens: int | None, field: str = "max_tokens") -> int:
         """Return how many tokens can follow the prompt, which must be as many as were asked for."""
         runner, count = self.runner, len(prompt.encoded.ids)
         wanted = 1 if max_tokens is None else max_tokens
@@ -204,7 +209,7 @@ class JobMaker:
             limit = switch + 1
         if used + wanted > limit:
             raise BadField(
-                prompt.field if max_tokens is None else "max_tokens",
+                prompt.field if max_tokens is None else field,
                 f"a prompt of {count} tokens and {wanted} new ones exceed the length of {limit}",
                 remedy="Shorten the prompt, or ask for fewer tokens.",
                 code="context_length_exceeded",

@@ -18,6 +18,18 @@ from trt_quant.generation import finite
 from trt_quant.generation.sampling import merge_with_defaults
 from trt_quant.serving.rules import make_rules
 
+RANGES = {
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "seed": (-(2**63), 2**63 - 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "logit_bias": (-100, 100),
+}
+"""What every server takes of the fields of `Sampling`."""
+
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # transformers samples among this many tokens, unless a checkpoint says otherwise.
 _TOP_K = 50

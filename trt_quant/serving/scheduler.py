@@ -54,19 +54,22 @@ class Scheduler:
         with self._changed:
             return sum(not job.is_cancelled for job in self._waiting)
 
-    def check_count(self, count: int, field: str) -> None:
+    def check_room(self, count: int, field: str = "prompt") -> None:
+        """Raise unless `count` more jobs could be queued now."""
         if count > self._capacity:
             cause = f"it asks for {count} answers, and the server holds {self._capacity}"
             raise BadField(field, cause, remedy="Send fewer at a time.")
-
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """Queue all the jobs, or none."""
         with self._changed:
             if self._is_closed:
                 raise Stopped
             self._waiting = deque(job for job in self._waiting if not job.is_cancelled)
-            if len(self._waiting) + len(jobs) + self.running > self._capacity:
+            if len(self._waiting) + count + self.running > self._capacity:
                 raise QueueFull
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Queue all the jobs, or none."""
+        with self._changed:
+            self.check_room(len(jobs))
             self._waiting += jobs
             self._changed.notify()
 

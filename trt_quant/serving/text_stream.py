@@ -17,7 +17,8 @@ class TextStream:
     Of the special tokens, the text has those in `shown`. With `is_exact`, no spaces are cleaned up.
 
     Attributes:
-        has_stopped: Whether the text has reached a stop string, which is left out.
+        stopped_at: The stop string that the text has reached, which is left out.
+        length: The characters that its tokens have made, sent or not.
     """
 
     def __init__(
@@ -28,7 +29,8 @@ class TextStream:
         shown: Container[int] = (),
         is_exact: bool = False,
     ) -> None:
-        self._tokenizer, self._stop, self._shown, self.has_stopped = tokenizer, stop, shown, False
+        self._tokenizer, self._stop, self._shown = tokenizer, stop, shown
+        self.stopped_at, self.length = "", 0
         self._backend = tokenizer.backend_tokenizer
         # transformers removes the spaces before punctuation for some tokenizers. The backend never does.
         spaced = self._backend.encode("a .", add_special_tokens=False).ids
@@ -37,14 +39,18 @@ class TextStream:
 
     def add(self, token: int | None, is_last: bool) -> str:
         """Return the text that can now be sent."""
-        text = self._held + ("" if token is None else self._step(token)) + (self._flush() if is_last else "")
-        if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self.has_stopped = True
-            return text[: min(found)]
+        new = ("" if token is None else self._step(token)) + (self._flush() if is_last else "")
+        text, self.length = self._held + new, self.length + len(new)
+        if found := [(text.index(stop), stop) for stop in self._stop if stop in text]:
+            end, self.stopped_at = min(found)
+            return text[:end]
         starts = (n for stop in self._stop for n in range(1, len(stop)) if text.endswith(stop[:n]))
         end = len(text) - (0 if is_last else max(starts, default=0))
         self._held = text[end:]
         return text[:end]
+
+    def spelling_of(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
 
     def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
         """The context must end in a whole character, or the stream would send it as new text."""
@@ -54,7 +60,7 @@ class TextStream:
 
     def _step(self, token: int) -> str:
         if token in self._shown:
-            return self._backend.id_to_token(token)
+            return self.spelling_of(token)
         self._pending.append(token)
         try:
             text = self._stream.step(self._backend, token)

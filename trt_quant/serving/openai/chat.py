@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,20 +19,22 @@ from trt_quant.serving.scheduler import Scheduler
 
 
 def chat_tasks(scheduler: Scheduler, spelling: Spelling, asked: ChatRequest) -> list[Task]:
-    scheduler.check_count(asked.n, "n")
+    scheduler.check_room(asked.n, "n")
     if asked.top_logprobs and not asked.logprobs:
         raise BadField("top_logprobs", "it needs `logprobs`", remedy="Set that to true.")
     # A model that is told of tools would try to call them.
     chat = RenderedChat(scheduler.jobs, asked, [] if asked.tool_choice == "none" else asked.tools)
+    limits = {
+        name: count for name in ("max_tokens", "max_completion_tokens") if (count := getattr(asked, name))
+    }
+    field, max_tokens = min(limits.items(), key=lambda item: item[1], default=("max_tokens", None))
+    prompt = Prompt(chat.encode(), "messages", is_chat=True)
+    scheduler.jobs.room(prompt, max_tokens, field)
+    # Last, since a grammar takes the longest to refuse.
     form = AnswerForm(scheduler.jobs, asked, chat)
-    prompt = Prompt(
-        chat.encode(),
-        "messages",
-        is_chat=True,
-        markers=form.markers(scheduler.jobs.special),
-        constraint=form.constraint,
+    prompt = dataclasses.replace(
+        prompt, markers=form.markers(scheduler.jobs.special), constraint=form.constraint
     )
-    max_tokens = min(filter(None, (asked.max_tokens, asked.max_completion_tokens)), default=None)
     sampling = asked.sampling(max_tokens, asked.top_logprobs if asked.logprobs else None)
     return [Task(prompt, sampling, functools.partial(_Writer, spelling, form.reading, asked))]
 
@@ -44,9 +47,7 @@ class _Writer:
         message: dict[str, Any] = {}
         # Piece by piece, so that a whole answer reads as its stream does.
         for piece in pieces:
-            for key, added in self._reply.read(
-                piece.text, piece.finish is not None, not piece.is_end
-            ).items():
+            for key, added in self._reply.read(piece).items():
                 message[key] = message[key] + added if key in message else added
         finish = "tool_calls" if pieces[-1].finish == "stop" and self._reply.has_calls else pieces[-1].finish
         scores = [piece.score for piece in pieces if piece.score is not None and not piece.is_end]

@@ -14,19 +14,22 @@ from typing import Any
 import regex
 
 from trt_quant.serving.errors import BadField
-from trt_quant.serving.grammars import ANY_TEXT, json_rule, text_rule
+from trt_quant.serving.grammars import json_rule, text_rule
 from trt_quant.serving.jobs import Constraint, JobMaker
-from trt_quant.serving.openai.replies import CALL, CONSTRAINED_CALLS, REASONING, Reading
+from trt_quant.serving.openai.replies import CALL, CONSTRAINED_CALLS, REASONING, CallSyntax, Reading
 from trt_quant.serving.openai.schemas import ChatRequest, Tool
 from trt_quant.serving.openai.templates import RenderedChat
 
 _SPACE = r"/[ \n]{1,4}/?"
 _JSON_START = r'(?=[-\d"\[{tfn])'
+_OPEN = ("region_open", "region_chunk")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def offered_tools(asked: ChatRequest) -> list[Tool]:
     """Return the tools that the model may call."""
+    if len({tool["function"]["name"] for tool in asked.tools}) < len(asked.tools):
+        raise BadField("tools", "two of them have the same name", remedy="Give each its own.")
     choice = asked.tool_choice
     if isinstance(choice, str):
         tools = [] if choice == "none" else asked.tools
@@ -54,6 +57,13 @@ class AnswerForm:
         anchor = _pattern(self._template, "start_anchor")
         # Without its anchor, the parser would read the whole prompt as the answer's beginning.
         self._prefix = "" if anchor is None else chat.text if anchor.search(chat.text) else chat.opening()
+        self._reasoning = name = next((name for name in REASONING if name in self._fields), None)
+        # The prompt may have opened the reasoning, or closed it too.
+        events = self._parser({name: self._fields[name]}).initial_events if name else []
+        self._last_event = events[-1]["type"] if events else None
+        if asked.reasoning_effort == "none" and self._last_event in _OPEN:
+            cause = "the model's chat template makes it reason"
+            raise BadField("reasoning_effort", cause, remedy="Leave it out.", code="unsupported_value")
         schema, may_call = _schema(asked), bool(self._tools) and asked.tool_choice == "auto"
         if may_call and not (chat.shows_tools and "tool_calls" in self._fields):
             lacking = "response template" if chat.shows_tools else "chat template"
@@ -101,31 +111,29 @@ class AnswerForm:
         field = "tools" if schema is None else "response_format"
         self._grammars.check(field)
         fields: dict[str, Any] = {"content": {} if schema is None else {"open_pattern": _JSON_START}}
-        rules, answer = [f"content: {ANY_TEXT if schema is None else json_rule(schema)}"], "content"
+        rules, answer = [f"content: {'OPENER' if schema is None else json_rule(schema)}"], "content"
         if self._tools:
             opener = self._call_opener(field)
-            fields[CONSTRAINED_CALLS], answer = {"open": opener}, f"(content | opener {_SPACE} call)"
-            until = self._grammars.until_rule("opener", opener)
-            rules += [
-                until if schema is None else f"opener: {self._grammars.marker_rule(opener)}",
-                *self._call_rules(),
-            ]
+            fields[CONSTRAINED_CALLS] = {"open": opener}
+            opening = "opener" if schema is None else self._grammars.marker_rule(opener)
+            answer = f"(content | {opening} {_SPACE} call)"
+            rules += [*self._grammars.until_rules("opener", opener), *self._call_rules()]
         self._constrain(field, answer, rules, fields)
 
     def _constrain(self, field: str, answer: str, rules: Sequence[str], fields: dict[str, Any]) -> None:
         """`answer` is the expression for what follows the reasoning, and `fields` read it."""
-        name = next((name for name in REASONING if name in self._fields), None)
-        events = self._parser({name: self._fields[name]}).initial_events if name else []
-        state = next((event["type"] for event in reversed(events)), None)
+        name, has_begun = self._reasoning, self._last_event in _OPEN
         opener, closer = (_literal(self._fields[name], key) if name else None for key in ("open", "close"))
-        has_begun = state in ("region_open", "region_chunk")
         if has_begun and closer is None:
             cause = "the model's response template does not spell out where its reasoning ends"
             raise BadField(field, cause, remedy="Turn reasoning off.", code="unsupported_parameter")
-        if name and closer and (has_begun or (opener and state is None)):
+        if name and closer and (has_begun or (opener and self._last_event is None)):
             rest = f"reasoning {_SPACE}"
             reasoning = rest if has_begun else f"({self._grammars.marker_rule(opener or '')} {rest})?"
-            answer, rules = f"{reasoning} {answer}", [*rules, self._grammars.until_rule("reasoning", closer)]
+            answer, rules = (
+                f"{reasoning} {answer}",
+                [*rules, *self._grammars.until_rules("reasoning", closer)],
+            )
             fields = {name: self._fields[name], **fields}
         self.constraint = Constraint(self._grammars.matcher([f"start: {answer}", *rules], field), field)
         self.reading = self._reading(fields) if len(fields) > 1 else Reading(only_field=next(iter(fields)))
@@ -157,19 +165,44 @@ class AnswerForm:
         )
 
     def _parser(self, fields: Mapping[str, Any]) -> Any:
-        template = {
-            **self._template,
-            "fields": {name: {**one, "optional": True} for name, one in fields.items()},
-        }
-        return self._tokenizer.get_response_parser(template, prefix=self._prefix, tools=self._tools)
+        """Return a parser that only tells the fields' texts apart, and so can't fail."""
+        plain = {name: _as_text(name, one) for name, one in fields.items()}
+        return self._tokenizer.get_response_parser({**self._template, "fields": plain}, prefix=self._prefix)
 
     def _reading(self, fields: Mapping[str, Any]) -> Reading:
-        return Reading(functools.partial(self._parser, fields), has_one_call=self._has_one_call)
+        syntax = None
+        if (own := fields.get("tool_calls")) is not None:
+            template = {**self._template, "fields": {"tool_calls": own}}
+            parse = functools.partial(
+                self._tokenizer.parse_response, schema=template, prefix="", tools=self._tools
+            )
+            syntax = CallSyntax(parse, _pattern(own, "close"), own.get("content") == "json")
+        return Reading(functools.partial(self._parser, fields), syntax, has_one_call=self._has_one_call)
+
+
+def _as_text(name: str, field: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a field with the same markers, whose text is not parsed. A call keeps its opener."""
+    plain = {key: field[key] for key in ("close", "close_pattern") if key in field}
+    if name != "tool_calls":
+        return (
+            plain
+            | {key: field[key] for key in ("open", "open_pattern") if key in field}
+            | {"transform": "{content}"}
+        )
+    opener = getattr(_pattern(field, "open"), "pattern", "")
+    value = {"opener": "{opener}", "body": "{content}"}
+    return plain | {
+        "open_pattern": f"(?P<opener>{opener})",
+        "content_args": {"strip": False},
+        "transform": value,
+    }
 
 
 def _schema(asked: ChatRequest) -> Mapping[str, Any] | None:
     form = asked.response_format
     if form.type != "json_schema":
+        if form.json_schema is not None:
+            raise BadField("response_format.type", "it takes no schema", remedy="Make it `json_schema`.")
         return {"type": "object"} if form.type == "json_object" else None
     if form.json_schema is None or (schema := form.json_schema.get("schema")) is None:
         field, code = "response_format.json_schema.schema", "missing_required_parameter"
@@ -184,5 +217,5 @@ def _literal(spec: Mapping[str, Any], key: str) -> str | None:
 
 def _pattern(spec: Mapping[str, Any], key: str) -> Any:
     texts = [spec[key]] if isinstance(spec.get(key), str) else spec.get(key, ())
-    pattern = spec.get(f"{key}_pattern") or "|".join(map(regex.escape, texts))
+    pattern = spec.get(f"{key}_pattern") or "|".join(map(regex.escape, sorted(texts, key=len, reverse=True)))
     return regex.compile(pattern, regex.DOTALL) if pattern else None

@@ -65,12 +65,3 @@ class Spelling:
             "top_logprobs": [None if isinstance(one, int) else top(one) for one in scores],
             "text_offset": list(offsets),
         }
-
-    def length_of(self, token: int) -> int:
-        """Return how many characters the token begins in an answer's text."""
-        return 0 if token in self._jobs.special else characters_in(self.bytes_of(token))
-
-
-def characters_in(text: bytes) -> int:
-    """Count the first bytes of UTF-8."""
-    return sum(byte & 0xC0 != 0x80 for byte in text)

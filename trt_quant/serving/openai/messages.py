@@ -19,7 +19,6 @@ _MOST_PARTS, _MOST_IMAGES = 8192, 16
 # A small file can unpack to gigabytes.
 _MOST_PIXELS = 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_KEPT = ("name", "tool_call_id", "reasoning_content")
 
 
 def read_messages(messages: Sequence[Message]) -> Conversation:
@@ -33,19 +32,15 @@ def read_messages(messages: Sequence[Message]) -> Conversation:
         raise BadField("messages", f"they have more than {_MOST_PARTS} parts and calls", remedy="Send fewer.")
     images, conversation = _Images(), []
     for index, message in enumerate(messages):
-        given: dict[str, Any] = {"reasoning_content": message.get("reasoning")}
-        given |= {name: value for name, value in message.items() if value is not None}
+        given: dict[str, Any] = {name: value for name, value in message.items() if value is not None}
         content, where = given.get("content", given.get("refusal")), f"messages[{index}].content"
         if content is None and message["role"] != "assistant":
             raise BadField(where, "it is missing", remedy="Send a text.", code="missing_required_parameter")
         if isinstance(content, list):
             content = [_part(part, f"{where}[{place}]", images) for place, part in enumerate(content)]
-        plain = {
-            "role": "system" if message["role"] == "developer" else message["role"],
-            "content": content or "",
-        }
-        plain |= {name: given[name] for name in _KEPT if given.get(name) is not None}
-        if calls := message.get("tool_calls"):
+        role = "system" if message["role"] == "developer" else message["role"]
+        plain: dict[str, Any] = given | {"role": role, "content": content or ""}
+        if calls := plain.pop("tool_calls", None):
             plain["tool_calls"] = [*map(_call, calls)]
         conversation.append(plain)
     return conversation
@@ -70,7 +65,7 @@ def _call(call: ToolCall) -> dict[str, Any]:
     """Chat templates take the arguments as an object, and OpenAI as its text."""
     text = call["function"]["arguments"]
     try:
-        arguments = json.loads(text or "{}")
+        arguments = json.loads(text or "{}") if isinstance(text, str) else text
     except (ValueError, RecursionError):  # Some model wrote it so, and was told of its mistake.
         arguments = text
     return {**call, "type": "function", "function": {**call["function"], "arguments": arguments}}

@@ -12,6 +12,8 @@ ARRIVAL, FAILURE = "trt_quant.arrival", "trt_quant.failure"
 """Keys of a request's scope: its `time.perf_counter`, and the status of an error inside its stream."""
 # nginx's status for a client that has hung up.
 GONE = 499
+# Prometheus' own buckets end at 10 s, which a long answer passes.
+_SECONDS = (*Histogram.DEFAULT_BUCKETS[:-1], 20, 40, 80, 160, 320)
 
 
 class Metrics:
@@ -22,11 +24,16 @@ class Metrics:
             "trt_quant_requests", "Requests, by how they ended", ["route", "status"], registry=registry
         )
         self.seconds = Histogram(
-            "trt_quant_request_seconds", "Time to the last byte", ["route"], registry=registry
+            "trt_quant_request_seconds",
+            "Time to the last byte",
+            ["route"],
+            registry=registry,
+            buckets=_SECONDS,
         )
         self.first_token = Histogram(
             "trt_quant_time_to_first_token_seconds",
             "From a request's arrival, for each answer",
+            buckets=_SECONDS,
             registry=registry,
         )
         self.tokens = Counter("trt_quant_tokens", "Tokens read and generated", ["kind"], registry=registry)

@@ -5,8 +5,12 @@ from __future__ import annotations
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from torch.utils import _pytree as pytree
+
+from trt_quant.serving.jobs import Piece
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """The names that response templates have for it."""
@@ -15,14 +19,29 @@ CONSTRAINED_CALLS = "constrained_calls"
 CALL = ('{"name": ', ', "arguments": ', "}")
 
 
+class CallSyntax(NamedTuple):
+    """How a model writes a call.
+
+    Attributes:
+        parse: transformers' parser, for the text of one call with its markers.
+        closer: The pattern of its last marker, if it has one.
+        is_json: Whether half a call fails to parse. Otherwise it just lacks arguments.
+    """
+
+    parse: Callable[[str], dict[str, Any]]
+    closer: Any
+    is_json: bool
+
+
 class Reading(NamedTuple):
     """How to read a request's answers.
 
     Attributes:
-        new_parser: Makes transformers' response parser. Without one, all text belongs to `only_field`.
+        new_parser: Makes transformers' streaming parser. Without one, all text belongs to `only_field`.
     """
 
     new_parser: Callable[[], Any] | None = None
+    syntax: CallSyntax | None = None
     only_field: str = "content"
     has_one_call: bool = False
 
@@ -32,7 +51,7 @@ class Reply:
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._parser = reading, reading.new_parser and reading.new_parser()
-        self._only_field, self._call_text, self._call_count = reading.only_field, "", 0
+        self._since_call, self._constrained, self._call_count = "", "", 0
         self._spaces = defaultdict[str, str | None](lambda: None)
         self._delta: dict[str, Any] = {}
 
@@ -40,46 +59,45 @@ class Reply:
     def has_calls(self) -> bool:
         return self._call_count > 0
 
-    def read(self, text: str, is_last: bool, is_cut: bool) -> dict[str, Any]:
-        """Return what the text adds to the message. `is_cut` tells that the model had not ended it."""
-        self._delta = {}
+    def read(self, piece: Piece) -> dict[str, Any]:
+        """Return what the piece adds to the message."""
+        self._delta, self._since_call = {}, self._since_call + piece.text
         if self._parser is None:
-            self._add(self._only_field, text)
+            self._add(self._reading.only_field, piece.text)
         else:
-            try:
-                self._handle(self._parser.feed(text), is_cut=False)
-                text = ""
-                if is_last:
-                    self._handle(self._parser.finalize()[1], is_cut)
-            except (ValueError, KeyError, RecursionError):  # The parser can't go on after a malformed call.
-                self._parser, self._only_field, self._call_text = None, "content", self._call_text + text
-                self._give_up_call()
-        if is_last:
-            self._give_up_call()
+            for event in [
+                *self._parser.feed(piece.text),
+                *(self._parser.finalize()[1] if piece.finish else ()),
+            ]:
+                if event["field"] != "tool_calls" and event["type"] == "region_chunk":
+                    self._add(event["field"], event["text"])
+                elif event["field"] == "tool_calls" and event["type"] == "region_close":
+                    self._add_written_call(piece, **event["value"])
+        if piece.finish and self._constrained != "]":
+            self._add_text("content", self._constrained.lstrip("[, "))
         return self._delta
 
-    def _handle(self, events: Iterable[dict[str, Any]], is_cut: bool) -> None:
-        for event in events:
-            if event["type"] == "region_chunk":
-                self._add(event["field"], event["text"])
-            elif event["type"] == "region_close" and event["field"] == "tool_calls":
-                # Half a call may parse, and then lack arguments.
-                calls = [] if is_cut else _as_calls(event["value"])
-                for name, arguments in calls:
-                    self._add_call(name, arguments)
-                    self._call_text = ""
-                self._give_up_call()
-
     def _add(self, field: str, text: str) -> None:
-        if field not in ("tool_calls", CONSTRAINED_CALLS):
+        if field != CONSTRAINED_CALLS:
             return self._add_text("reasoning_content" if field in REASONING else "content", text)
-        self._call_text += text
-        if field == CONSTRAINED_CALLS and "}" in text:
-            for name, arguments, rest in _whole_calls(self._call_text):
-                self._add_call(name, arguments)
-                self._call_text = rest
-        if field == CONSTRAINED_CALLS and self._call_text == "]":
-            self._call_text = ""
+        self._constrained += text
+        for name, arguments, rest in _whole_calls(self._constrained) if "}" in text else ():
+            self._add_call(name, arguments)
+            self._constrained = rest
+
+    def _add_written_call(self, piece: Piece, opener: str, body: str) -> None:
+        syntax: Any = self._reading.syntax
+        rest = self._since_call[max(self._since_call.find(opener + body), 0) :]
+        # Its closer may be the stop string, or the end token.
+        closer = syntax.closer and syntax.closer.search(rest + piece.ending, len(opener))
+        end = closer.end() if closer else len(rest)
+        is_whole = closer or syntax.is_json or (syntax.closer is None and piece.is_end)
+        calls = _parsed_calls(syntax, (rest + piece.ending)[:end]) if is_whole else []
+        for name, arguments in calls:
+            self._add_call(name, arguments)
+        if not calls:
+            self._add_text("content", rest[:end])
+        self._since_call = rest[end:]
 
     def _add_text(self, key: str, text: str) -> None:
         if self._reading.new_parser is not None:
@@ -99,24 +117,22 @@ class Reply:
             )
             self._call_count += 1
 
-    def _give_up_call(self) -> None:
-        self._add_text("content", self._call_text)
-        self._call_text = ""
 
-
-def _as_calls(value: Any) -> list[tuple[str, str]]:
-    """Return the names and arguments in a parsed field, or nothing if it has another shape."""
-    calls = []
-    for call in value if isinstance(value, list) else [value]:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-            return []
-        arguments = function.get("arguments", function.get("parameters", {}))
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        # An escape may spell half a surrogate pair, which no response can hold.
-        calls.append(
-            (name.encode(errors="replace").decode(), text.encode(errors="backslashreplace").decode())
-        )
+def _parsed_calls(syntax: CallSyntax, text: str) -> list[tuple[str, str]]:
+    """Return each call's name and arguments, or nothing if the text is malformed."""
+    try:
+        found, calls = syntax.parse(text)["tool_calls"], []
+        for call in pytree.tree_leaves(found, lambda one: not isinstance(one, list)):
+            function = call.get("function", call)
+            arguments = function.get("arguments", function.get("parameters")) or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            # An escape may spell half a surrogate pair, which no response can hold.
+            written = json.dumps({**arguments}, ensure_ascii=False, allow_nan=False).encode(
+                errors="backslashreplace"
+            )
+            calls.append((function["name"].encode().decode(), written.decode()))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return []
     return calls
 
 

@@ -19,14 +19,14 @@ from pydantic import (
     Tag,
     WrapValidator,
     model_validator,
+    with_config,
 )
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict
 
-from trt_quant.serving.sampling import Sampling
+from trt_quant.serving.sampling import RANGES, Sampling
 
 MOST_INPUTS = 2048
-_MOST_JSON_BYTES = 2**17
 
 # They change no answer.
 _BOOKKEEPING = (
@@ -69,11 +69,9 @@ def _shape_of_inputs(value: Any) -> str:
 
 def _plain_json(value: dict[str, Any]) -> dict[str, Any]:
     try:
-        size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         raise ValueError("it is nested too deeply, or has a number or a text that JSON forbids") from None
-    if size > _MOST_JSON_BYTES:
-        raise ValueError(f"it has more than {_MOST_JSON_BYTES} bytes")
     return value
 
 
@@ -81,6 +79,10 @@ def _as_sent(value: Any, validate: Callable[[Any], Any]) -> Any:
     """A template prints a tool whole, with its keys in their order."""
     validate(value)
     return _plain_json(value)
+
+
+def _within(name: str) -> Any:
+    return Field(ge=RANGES[name][0], le=RANGES[name][1])
 
 
 def _few(value: Any) -> Any:
@@ -135,15 +137,15 @@ class StreamOptions(_Strict):
 
 class GenerationRequest(_Request):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    top_p: Annotated[float, _within("top_p")] | None = None
+    top_k: Annotated[int, _within("top_k")] | None = None
+    min_p: Annotated[float, _within("min_p")] | None = None
+    seed: Annotated[int, _within("seed")] | None = None
     stop: OneOrMany[Stop, Annotated[Many[Stop], Field(max_length=16)]] = ""
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few)] = {}
+    presence_penalty: Annotated[float, _within("presence_penalty")] = 0
+    frequency_penalty: Annotated[float, _within("frequency_penalty")] = 0
+    repetition_penalty: Annotated[float, _within("repetition_penalty")] | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, _within("logit_bias")]], BeforeValidator(_few)] = {}
     ignore_eos: bool = False
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stream: bool = False
@@ -179,7 +181,7 @@ class Part(TypedDict):
 
 class Called(TypedDict):
     name: Text
-    arguments: Text
+    arguments: OneOrMany[Text, dict[str, Any]]
 
 
 class ToolCall(TypedDict):
@@ -187,8 +189,9 @@ class ToolCall(TypedDict):
     function: Called
 
 
+@with_config(ConfigDict(extra="allow"))
 class Message(TypedDict):
-    """A client may send an answer back with all its fields, so unknown ones pass."""
+    """Other keys go to the chat template too."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: NotRequired[OneOrMany[Text, Many[Part]] | None]

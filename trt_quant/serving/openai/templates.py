@@ -1,4 +1,4 @@
-"""Renders a chat request with the model's template, and refuses what that template would drop."""
+"""Renders a chat request with the model's template, and refuses variables that it does not read."""
 
 from __future__ import annotations
 

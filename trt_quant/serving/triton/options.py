@@ -10,20 +10,10 @@ from typing import Any
 from trt_quant.serving.errors import BadField
 from trt_quant.serving.grammars import json_rule
 from trt_quant.serving.jobs import Constraint, JobMaker, Prompt
-from trt_quant.serving.sampling import Sampling
+from trt_quant.serving.sampling import RANGES, Sampling
 
 _LONGEST_TEXT = 2**20
-_RANGES = {
-    "max_tokens": (1, 2**31),
-    "temperature": (0, sys.float_info.max),
-    "top_p": (0, 1),
-    "top_k": (-1, 2**31),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "seed": (-(2**63), 2**63),
-}
+_RANGES = RANGES | {"max_tokens": (1, 2**31 - 1), "temperature": (0, sys.float_info.max)}
 
 
 def read_options(jobs: JobMaker, given: Mapping[str, Any]) -> tuple[Prompt, Sampling]:
@@ -31,7 +21,7 @@ def read_options(jobs: JobMaker, given: Mapping[str, Any]) -> tuple[Prompt, Samp
     for name, value in given.items():
         if isinstance(value, bytes) and len(value) > _LONGEST_TEXT:
             raise BadField(name, f"it has more than {_LONGEST_TEXT} bytes", remedy="Shorten it.")
-    numbers = {name: _within(name, given[name], *_RANGES[name]) for name in _RANGES if name in given}
+    numbers = {name: _within(name, given[name]) for name in _RANGES.keys() & given.keys() - {"logit_bias"}}
     stop = given.get("stop", b"").decode(errors="replace")
     if len(stop) > 256:
         raise BadField("stop", "it has more than 256 characters", remedy="Shorten it.")
@@ -51,7 +41,8 @@ def read_options(jobs: JobMaker, given: Mapping[str, Any]) -> tuple[Prompt, Samp
     return Prompt(encoded, "text_input", is_chat, constraint=constraint), sampling
 
 
-def _within(name: str, value: Any, least: float, most: float) -> Any:
+def _within(name: str, value: Any) -> Any:
+    least, most = _RANGES[name]
     if not least <= value <= most:
         raise BadField(name, f"{value} is out of range", remedy=f"Give a number from {least:g} to {most:g}.")
     return value
@@ -71,6 +62,6 @@ def _json_object(given: Mapping[str, Any], name: str) -> dict[str, Any] | None:
 
 def _biases(given: Mapping[str, Any]) -> dict[int, float]:
     try:
-        return {int(token): _within("logit_bias", bias, -100, 100) for token, bias in given.items()}
+        return {int(token): _within("logit_bias", bias) for token, bias in given.items()}
     except (TypeError, ValueError):
         raise BadField("logit_bias", "it can't be read", remedy="Map token ids to numbers.") from None
