@@ -256,6 +256,7 @@ def schema(**schema):
         ),
         ({"response_format": FORMAT | {"type": "json_object"}}, "response_format.type", "takes no schema"),
         (schema(description="a" * 2**17), "response_format", "131072 characters"),
+        ({"tools": [CLOCK | {"a": "a" * 2**18}]}, "tools", "262144 bytes"),
         ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),
         ({"max_completion_tokens": 1024}, "max_completion_tokens", "1024 new ones"),
         (thinking(True)["extra_body"] | {"reasoning_effort": "none"}, "reasoning_effort", "makes it reason"),

@@ -53,8 +53,6 @@ def serve(
             name or Path(file).stem, simulate, api_key, max_queue, max_request_bytes, check_plan
         )
         app = make_app(trt_quant.load(file), settings)
-        # Else a large body starts a collection of all that was imported, for which every stream waits.
-        gc.freeze()
         listener.listen(socket.SOMAXCONN)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -66,6 +64,9 @@ def serve(
             async def on_tick(self, counter: int) -> bool:
                 return await super().on_tick(counter) or app.state.health.has_failed
 
+        # A large body has so many objects that it would start collections, for which every stream waits.
+        gc.freeze()
+        gc.set_threshold(10_000)
         Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)).run([listener])
     if app.state.health.has_failed:
         raise TrtQuantError(

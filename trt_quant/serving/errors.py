@@ -12,6 +12,14 @@ class BadField(TrtQuantError):
         super().__init__(cause, where=field, remedy=remedy)
         self.code = code
 
+    @classmethod
+    def unsupported(cls, field: str, cause: str, remedy: str = "Leave it out.") -> BadField:
+        return cls(field, cause, remedy=remedy, code="unsupported_parameter")
+
+    @classmethod
+    def missing(cls, field: str) -> BadField:
+        return cls(field, "it is missing", remedy="Send it.", code="missing_required_parameter")
+
 
 class QueueFull(TrtQuantError):
     """More requests wait than the server takes."""

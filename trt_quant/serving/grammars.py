@@ -65,11 +65,8 @@ class Grammars:
         try:
             self.vocabulary  # noqa: B018
         except ValueError as error:
-            raise BadField(
-                field,
-                f"llguidance can't read this model's tokenizer ({first_line(error):.100})",
-                remedy="Leave it out.",
-                code="unsupported_parameter",
+            raise BadField.unsupported(
+                field, f"llguidance can't read this model's tokenizer ({first_line(error):.100})"
             ) from error
 
     def marker_rule(self, marker: str) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 from trt_quant.serving.errors import BadField
 from trt_quant.serving.jobs import Job, Piece, Prompt
 from trt_quant.serving.openai.answers import Task
-from trt_quant.serving.openai.constraints import AnswerForm
+from trt_quant.serving.openai.constraints import answer_form
 from trt_quant.serving.openai.logprobs import Spelling
+from trt_quant.serving.openai.markers import Markers
 from trt_quant.serving.openai.replies import Reading, Reply
 from trt_quant.serving.openai.schemas import ChatRequest
 from trt_quant.serving.openai.templates import RenderedChat
@@ -31,12 +32,12 @@ def chat_tasks(scheduler: Scheduler, spelling: Spelling, asked: ChatRequest) -> 
     prompt = Prompt(chat.encode(), "messages", is_chat=True)
     scheduler.jobs.room(prompt, max_tokens, field)
     # Last, since a grammar takes the longest to refuse.
-    form = AnswerForm(scheduler.jobs, asked, chat)
-    prompt = dataclasses.replace(
-        prompt, markers=form.markers(scheduler.jobs.special), constraint=form.constraint
-    )
+    markers = Markers(scheduler.jobs.runner.tokenizer, chat)
+    constraint, reading = answer_form(asked, scheduler.jobs.grammars, markers, chat.shows_tools)
+    shown = markers.among(scheduler.jobs.special if reading.new_parser else {})
+    prompt = dataclasses.replace(prompt, markers=shown, constraint=constraint)
     sampling = asked.sampling(max_tokens, asked.top_logprobs if asked.logprobs else None)
-    return [Task(prompt, sampling, functools.partial(_Writer, spelling, form.reading, asked))]
+    return [Task(prompt, sampling, functools.partial(_Writer, spelling, reading, asked))]
 
 
 class _Writer:

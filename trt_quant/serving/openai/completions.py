@@ -24,9 +24,7 @@ def completion_tasks(scheduler: Scheduler, spelling: Spelling, asked: Completion
     jobs, prompts, tasks = scheduler.jobs, each_input(asked.prompt), {}
     scheduler.check_room(len(prompts) * asked.n, "prompt" if asked.n == 1 else "n")
     if asked.best_of not in (None, 1, asked.n):
-        raise BadField(
-            "best_of", "it is more or less than n", remedy="Leave it out.", code="unsupported_value"
-        )
+        raise BadField.unsupported("best_of", "it is more or less than n")
     # The longest first, so that a refusal costs little.
     for index, one in sorted(enumerate(prompts), key=lambda item: -len(item[1])):
         prompt = Prompt(jobs.encode(one), is_scored=asked.echo and asked.logprobs is not None)

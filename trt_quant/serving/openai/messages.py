@@ -35,7 +35,7 @@ def read_messages(messages: Sequence[Message]) -> Conversation:
         given: dict[str, Any] = {name: value for name, value in message.items() if value is not None}
         content, where = given.get("content", given.get("refusal")), f"messages[{index}].content"
         if content is None and message["role"] != "assistant":
-            raise BadField(where, "it is missing", remedy="Send a text.", code="missing_required_parameter")
+            raise BadField.missing(where)
         if isinstance(content, list):
             content = [_part(part, f"{where}[{place}]", images) for place, part in enumerate(content)]
         role = "system" if message["role"] == "developer" else message["role"]
@@ -50,9 +50,7 @@ def _part(part: Part, where: str, images: _Images) -> dict[str, Any]:
     kind = part["type"]
     value: Any = part.get(kind)
     if value is None:
-        raise BadField(
-            f"{where}.{kind}", "it is missing", remedy="Send it.", code="missing_required_parameter"
-        )
+        raise BadField.missing(f"{where}.{kind}")
     if kind != "image_url":
         return {"type": "text", "text": value}
     return {

@@ -27,6 +27,8 @@ from typing_extensions import TypedDict
 from trt_quant.serving.sampling import RANGES, Sampling
 
 MOST_INPUTS = 2048
+# transformers copies what a chat template gets, value by value.
+_MOST_JSON_BYTES = 2**18
 
 # They change no answer.
 _BOOKKEEPING = (
@@ -67,11 +69,13 @@ def _shape_of_inputs(value: Any) -> str:
     return {int: "<tokens>", list: "<lists of tokens>"}.get(type(first), _shape(value))
 
 
-def _plain_json(value: dict[str, Any]) -> dict[str, Any]:
+def _plain_json(value: Any) -> Any:
     try:
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
     except (ValueError, RecursionError):
         raise ValueError("it is nested too deeply, or has a number or a text that JSON forbids") from None
+    if size > _MOST_JSON_BYTES:
+        raise ValueError(f"it has more than {_MOST_JSON_BYTES} bytes")
     return value
 
 
@@ -244,7 +248,7 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tools: Annotated[Many[Annotated[Tool, WrapValidator(_as_sent)]], Field(max_length=128)] = []
+    tools: Annotated[Many[Tool], Field(max_length=128), WrapValidator(_as_sent)] = []
     tool_choice: OneOrMany[Literal["none", "auto", "required"], NamedTool] = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")

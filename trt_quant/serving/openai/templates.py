@@ -83,11 +83,10 @@ def _variables(asked: ChatRequest, template: str) -> dict[str, Any]:
     known, variables = _get_template_variables(template) - _RESERVED, dict(asked.chat_template_kwargs)
     variables = {name: value for name, value in variables.items() if value is not None or name in known}
     if unknown := variables.keys() - known:
-        raise BadField(
+        raise BadField.unsupported(
             "chat_template_kwargs",
             f"the model's chat template does not read {min(unknown)!r:.60}",
             remedy=f"It reads {', '.join(sorted(known))}." if known else "Leave it out.",
-            code="unsupported_parameter",
         )
     if (effort := asked.reasoning_effort) is not None and "reasoning_effort" in known:
         return {"reasoning_effort": effort} | variables
@@ -95,5 +94,5 @@ def _variables(asked: ChatRequest, template: str) -> dict[str, Any]:
         return {"enable_thinking": effort != "none"} | variables
     if effort not in (None, "none"):
         cause = "the model's chat template has no such setting"
-        raise BadField("reasoning_effort", cause, remedy="Leave it out.", code="unsupported_parameter")
+        raise BadField.unsupported("reasoning_effort", cause)
     return variables
