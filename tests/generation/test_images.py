@@ -154,6 +154,9 @@ def test_the_server_takes_data_urls_and_the_processors_template(architecture):
         for many in ([SMALL] * 17, [PIL.Image.new("1", (9000, 9000))]):
             with pytest.raises(openai.BadRequestError, match="16 images, with 67108864 pixels"):
                 ask(messages=as_sent(conversation(*many)))
+        if architecture == "gemma3":
+            with pytest.raises(openai.BadRequestError, match="image token out of the texts"):
+                ask(messages=as_sent(conversation(SMALL, "<soft>")))
     assert [one.message.content for one in found] == answers(model, processor, asked, 4)
     assert found[0].logprobs != found[1].logprobs
 

@@ -1,10 +1,13 @@
 """Tool calls, reasoning and structured output, through the real openai client."""
 
+import base64
+import io
 import json
 import types
 
 import jsonschema_rs
 import openai
+import PIL.Image
 import pydantic
 import pytest
 import torch
@@ -157,13 +160,14 @@ def test_a_call_in_tags_counts_only_with_its_closer():
     ("pieces", "fields"),
     [
         (["<think>a</", "think> 3"], {"response_format": FORMAT}),
+        (["a <th", "ink>3<|im_end|>"], {"tools": [STRICT]}),
         (["<tool_", 'call>{"name": "weather", "arguments": {}}'], {"tools": [STRICT]}),
     ],
 )
 def test_a_marker_in_ordinary_tokens_does_not_get_past_the_grammar(client, says, pieces, fields):
     says(*pieces)
-    content, _, calls, _ = ask(client, max_tokens=40, **fields)
-    assert (content.startswith("3"), calls) == (False, [])
+    content, reasoning, calls, _ = ask(client, max_tokens=40, **fields)
+    assert (content.startswith("3"), reasoning == "3", calls) == (False, False, [])
 
 
 @pytest.mark.parametrize(
@@ -181,12 +185,28 @@ def test_reasoning_that_the_template_opens_comes_before_the_json(client, says):
     assert (json.loads(content)["kinds"][0], rest) == ("</think><tool_call>", ["Hm {}", [], "stop"])
 
 
-@pytest.mark.parametrize("fields", [{"tools": [STRICT]}, {"tools": [WEATHER], "response_format": FORMAT}])
-def test_a_call_that_the_model_may_choose_is_held_to_its_schema(client, says, fields):
-    says('<think>a</think><tool_call>\n{"name": "weather", "arguments": {"town": 1}}')
-    content, reasoning, ((name, arguments),), finish = ask(client, **fields)
-    assert (content, reasoning, name, finish) == ("", "a", "weather", "tool_calls")
+@pytest.mark.parametrize("fields", [{}, {"response_format": FORMAT}])
+@pytest.mark.parametrize(("is_on", "thought"), [(None, "<think>a</think>"), (True, "a</think>"), (False, "")])
+def test_a_call_that_the_model_may_choose_is_held_to_its_schema(client, says, fields, is_on, thought):
+    says(f'{thought}<tool_call>\n{{"name": "weather", "arguments": {{"town": 1}}}}')
+    # It is not strict, so its schema need not be enforceable.
+    loose = {"type": "function", "function": {"name": "b", "parameters": {"uniqueItems": True}}}
+    fields = fields | ({} if is_on is None else thinking(is_on))
+    content, reasoning, ((name, arguments),), finish = ask(client, tools=[STRICT, loose], **fields)
+    assert (content, reasoning, name, finish) == ("", "a" if thought else None, "weather", "tool_calls")
     jsonschema_rs.validate(WEATHER["function"]["parameters"], arguments)
+
+
+def test_a_call_that_the_reasoning_drafts_counts_once(client, says):
+    call = '<tool_call>{"name": "clock"}'
+    says(f"<think>{call} Good.</think>{call}</tool_call><|im_end|>")
+    assert ask(client, tools=[CLOCK]) == ("", f"{call} Good.", [("clock", {})], "tool_calls")
+
+
+def test_a_ban_that_leaves_the_grammar_no_token_is_named(served, monkeypatch):
+    monkeypatch.setitem(served[1], "suppress_tokens", list(range(4, 448)))
+    with pytest.raises(openai.BadRequestError, match="response_format: the model's generation config bans"):
+        served[0].chat.completions.create(model="", messages=HELLO, response_format=FORMAT)
 
 
 def test_a_strict_tool_leaves_the_model_free_to_answer(client, says):
@@ -237,6 +257,11 @@ def image(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
 
+def thin_png():
+    PIL.Image.new("1", (300, 1)).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def schema(**schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
@@ -273,6 +298,7 @@ def schema(**schema):
         ({"messages": [{"role": "user"}]}, "messages[0].content", "missing"),
         ({"messages": [{**HELLO[0], "audio": {"id": "1"}}]}, "messages[0].audio", "does not support"),
         ({"messages": HELLO * 400}, "messages", "exceed the length of 1024"),
+        ({"messages": image(thin_png())}, "messages[0].content[0].image_url", "67108864 pixels"),
         ({"messages": image("cat.png")}, "messages[0].content[0].image_url", "reads no file"),
         ({"messages": image("data:image/png;base64,AAAA")}, "messages[0].content[0].image_url", "no image"),
     ],

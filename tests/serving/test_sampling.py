@@ -117,6 +117,8 @@ def test_the_checkpoints_rules_pick_the_tokens_that_transformers_picks():
 def test_a_grammar_with_no_end_token_takes_no_text_for_one():
     plain = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE({"!": 0, "1": 1}, [])))
     plain.backend_tokenizer.decoder = decoders.ByteLevel()
-    matcher = Grammars(plain, 2, []).matcher([f"start: {json_rule({'type': 'integer'})}"], "a field")
-    assert matcher.consume_token(1)
-    assert sample(torch.tensor([[9.0, 0.0]]), [Sampler(Sampling(), {}, [0], matcher=matcher)]) == [1]
+    own = Grammars(plain, 2, []).constraint([f"start: {json_rule({'type': 'integer'})}"], "a field")
+    assert own.matcher.consume_token(1)
+    assert sample(
+        torch.tensor([[9.0, 0.0, 0.0, *[9.0] * 99]]), [Sampler(Sampling(), {}, [0], constraint=own)]
+    ) == [1]

@@ -8,7 +8,7 @@ from trt_quant.errors import TrtQuantError
 class BadField(TrtQuantError):
     """A request's field can't be served. `where` is its name, and `code` is OpenAI's for the cause."""
 
-    def __init__(self, field: str, cause: str, *, remedy: str, code: str = "invalid_value") -> None:
+    def __init__(self, field: str, cause: str, *, remedy: str | None, code: str = "invalid_value") -> None:
         super().__init__(cause, where=field, remedy=remedy)
         self.code = code
 

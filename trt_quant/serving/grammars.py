@@ -6,7 +6,7 @@ import copy
 import functools
 import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_quant.common.installed import require_packages
 from trt_quant.common.text import first_line
@@ -14,11 +14,22 @@ from trt_quant.serving.errors import BadField
 
 # Compiling this much takes about half a second.
 _MOST_CHARACTERS = 2**17
+_ANY = "/(?s:.*)/"
 _NO_END = "<|no end|>"
 # As `json.dumps` writes. With free white space, a model may write nothing else until its length runs out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Else a schema's fixed text must come in its usual tokens, which fails where it spells an added one.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+
+
+class Constraint(NamedTuple):
+    """llguidance's matcher for a grammar, and the request's field that asked for it."""
+
+    matcher: Any
+    field: str
+
+    def copy(self) -> Constraint:
+        return self._replace(matcher=self.matcher.deep_copy())
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -78,22 +89,22 @@ class Grammars:
             parts += [before and text_rule(before), f"<[{token}]>"]
         return " ".join(filter(None, [*parts, marker and text_rule(marker)]))
 
-    def until_rules(self, name: str, marker: str) -> list[str]:
-        """Return the rule `name` for any text and then the marker, and ``NAME`` for a text without it."""
-        # A parser sees only text, so the model must not spell a special token in ordinary ones.
-        spelled = f"/(?s:.*)/ {text_rule(marker)} /(?s:.*)/"
-        rules, end = [f"{name.upper()}: /(?s:.*)/ & ~({spelled})"], self.marker_rule(marker)
-        if end == text_rule(marker):
-            return [*rules, f"{name}[lazy]: /(?s:.*)/ {end}"]
-        head, _, rest = end.partition("<[")
-        return [
-            *rules,
-            f"{name.upper()}_HEAD: {name.upper()} {head}",
-            f"{name}: {name.upper()}_HEAD <[{rest}",
-        ]
+    def until_rules(self, name: str, marker: str, without: str | None = None) -> list[str]:
+        """Return the rule `name` for a text and then the marker, and ``NAME`` for a text without it."""
 
-    def matcher(self, rules: Collection[str], field: str) -> Any:
-        """Return a matcher for the rule ``start``, or refuse the request's `field`."""
+        # A parser sees only text, so the model must not spell a special token in ordinary ones.
+        def lacking(text: str | None) -> str:
+            return f" & ~({_ANY} {text_rule(text)} {_ANY})" if text else ""
+
+        free, end = name.upper(), self.marker_rule(marker)
+        rules = [f"{free}: {_ANY}{lacking(marker)}{lacking(without)}"]
+        if end == text_rule(marker):
+            return [*rules, f"{free}_ALL: ({_ANY} {end}){lacking(without)}", f"{name}[lazy]: {free}_ALL"]
+        head, _, rest = end.partition("<[")
+        return [*rules, f"{free}_HEAD: {free} {head}", f"{name}: {free}_HEAD <[{rest}"]
+
+    def constraint(self, rules: Collection[str], field: str) -> Constraint:
+        """Return one that follows the rule ``start``, or refuse the request's `field`."""
         self.check(field)
         if sum(map(len, rules)) > _MOST_CHARACTERS:
             raise schema_error(field, f"it has more than {_MOST_CHARACTERS} characters in all")
@@ -104,7 +115,7 @@ class Grammars:
         # A warning tells of a keyword that would not be enforced.
         if problem := matcher.get_error() or "".join(matcher.get_grammar_warnings()[:1]):
             raise schema_error(field, problem)
-        return matcher
+        return Constraint(matcher, field)
 
 
 def schema_error(field: str, problem: str) -> BadField:

@@ -14,7 +14,7 @@ from trt_quant.generation import prompting
 from trt_quant.generation.encoding import Encoded, encode_prompts
 from trt_quant.generation.runner import LanguageModelRunner
 from trt_quant.serving.errors import BadField
-from trt_quant.serving.grammars import Grammars, schema_error
+from trt_quant.serving.grammars import Constraint, Grammars, schema_error
 from trt_quant.serving.rules import warn_of_unserved
 from trt_quant.serving.sampling import Sampler, Sampling, Score
 from trt_quant.serving.text_stream import TextStream
@@ -43,13 +43,6 @@ class Piece(NamedTuple):
     ending: str = ""
     offset: int = 0
     refusal: BadField | None = None
-
-
-class Constraint(NamedTuple):
-    """llguidance's matcher at the start of a grammar, and the request's field that asked for it."""
-
-    matcher: Any
-    field: str
 
 
 @dataclass(frozen=True)
@@ -98,9 +91,9 @@ class Job:
         self.first_token_time = self.first_token_time or time.perf_counter()
         self.tokens.append(token)
         is_over = is_end = token in self.ends
-        if (constraint := self.prompt.constraint) is not None:
+        if (constraint := self.sampler.constraint) is not None:
             # Only the grammar ends its answer: an end token may be ordinary text.
-            matcher = self.sampler.matcher
+            matcher = constraint.matcher
             is_end &= matcher.is_accepting()
             if not matcher.consume_token(token):
                 return Piece("", "error", refusal=schema_error(constraint.field, matcher.get_error()))
@@ -137,13 +130,19 @@ class JobMaker:
         source = runner.encoder_specs.get("input_ids")
         self.longest_prompt = source.max_shape[1] if source else runner.max_length
 
-    def encode(self, prompt: str | list[int], field: str = "prompt", chat: bool = False) -> Encoded:
+    def encode(self, prompt: Any, field: str = "prompt", chat: bool = False, /, **variables: Any) -> Encoded:
+        """`prompt` is a text, token ids or a conversation, and `variables` are for a chat template."""
         if isinstance(prompt, str):
             prompting.check_text(prompt)
             self.check_length(prompt, field)
-        elif len(prompt) <= self.longest_prompt:
+        elif len(prompt) <= self.longest_prompt and not chat:
             self._check_tokens(prompt, field)
-        return encode_prompts(self.runner, lambda: self.runner.tokenizer, [prompt], chat, ())[0]
+        try:
+            return encode_prompts(self.runner, lambda: self.runner.tokenizer, [prompt], chat, (), variables)[
+                0
+            ]
+        except TrtQuantError as error:
+            raise BadField(field, error.cause, remedy=error.remedy) from error
 
     def check_length(self, text: str, field: str) -> None:
         """Refuse a text that is far too long, by its beginning. Tokenizing a megabyte takes a second."""
@@ -168,9 +167,10 @@ class JobMaker:
             cause = f"the grammar of {constraint.field} ends the answer"
             raise BadField("ignore_eos", cause, remedy="Leave one of them out.")
         before = [] if runner.encoder_specs else ids
-        matcher = constraint.matcher.deep_copy() if constraint else None
         start = before or [prompting.start_token(runner)]
-        sampler = Sampler(asked, self._defaults, start, ids, self._device, matcher)
+        sampler = Sampler(
+            asked, self._defaults, start, ids, self._device, constraint.copy() if constraint else None
+        )
         shown = {id for id, text in self.special.items() if any(text in stop for stop in asked.stop)}
         # A chat's answer is a text of its own, so its first word has no space before it.
         context = [] if prompt.is_chat else before

@@ -8,11 +8,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from trt_quant.errors import TrtQuantError
 from trt_quant.generation import prompting
 from trt_quant.generation.cache_memory import CacheMemory
 from trt_quant.generation.kv_cache import FixedCache
 from trt_quant.generation.runner import EncoderOutputs, LanguageModelRunner
 from trt_quant.serving.batching import why_rows_interact
+from trt_quant.serving.errors import BadField
 from trt_quant.serving.jobs import Job
 from trt_quant.serving.prefixes import Prefixes
 from trt_quant.serving.sampling import score
@@ -138,7 +140,13 @@ def _read_images(runner: LanguageModelRunner, job: Job, simulate: bool) -> Gener
     if not job.prompt.encoded.images:
         return None
     ids = torch.tensor([job.prompt.encoded.ids])
-    images = runner.images.encode(job.prompt.encoded.images, ids, torch.ones_like(ids), simulate)
+    try:
+        images = runner.images.encode(job.prompt.encoded.images, ids, torch.ones_like(ids), simulate)
+    except TrtQuantError as error:
+        if isinstance(error.__cause__, RuntimeError):  # As the GPU's errors are.
+            raise
+        remedy = "Send other images, and leave the model's image token out of the texts."
+        raise BadField(job.prompt.field, error.cause, remedy=remedy) from error
     yield None
     return images
 

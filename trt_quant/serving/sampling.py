@@ -16,6 +16,8 @@ from trt_quant.common.gpu import CPU
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import finite
 from trt_quant.generation.sampling import merge_with_defaults
+from trt_quant.serving.errors import BadField
+from trt_quant.serving.grammars import Constraint
 from trt_quant.serving.rules import make_rules
 
 RANGES = {
@@ -77,7 +79,7 @@ class Sampler:
     and `source` what an encoder has read.
 
     Attributes:
-        matcher: llguidance's, if the answer must fit a grammar.
+        constraint: Its own, if the answer must fit a grammar.
     """
 
     def __init__(
@@ -87,7 +89,7 @@ class Sampler:
         prompt: Sequence[int],
         source: Sequence[int] = (),
         device: torch.device = CPU,
-        matcher: Any = None,
+        constraint: Constraint | None = None,
     ) -> None:
         settings = merge_with_defaults(defaults, {name: getattr(asked, name) for name in _SETTINGS})
         temperature, self.top_p = settings.get("temperature", 1.0), settings.get("top_p", 1.0)
@@ -97,7 +99,7 @@ class Sampler:
             settings.get("top_k", _TOP_K),
             settings.get("repetition_penalty") or 1,
         )
-        self.asked, self.matcher = asked, matcher
+        self.asked, self.constraint = asked, constraint
         # A number as the seed would lose its sign.
         self.random = random.Random(None if asked.seed is None else str(asked.seed))
         self.rules = make_rules(settings, len(prompt), source or prompt, device)
@@ -123,8 +125,17 @@ def sample(logits: Tensor, samplers: Sequence[Sampler]) -> list[int | TrtQuantEr
         samplers, torch.stack([tokens, model_ok, has_choice], 1).tolist(), strict=True
     ):
         one.history = torch.cat([one.history, torch.tensor([token])])
-        found.append(token if all(checks) else finite.sampling_error() if checks[0] else finite.model_error())
+        found.append(token if all(checks) else _no_choice(one) if checks[0] else finite.model_error())
     return found
+
+
+def _no_choice(sampler: Sampler) -> TrtQuantError:
+    if sampler.constraint is None:
+        return finite.sampling_error()
+    cause = "the model's generation config bans every token that its grammar allows"
+    return BadField(
+        sampler.constraint.field, cause, remedy="Leave it out, or compile the model without the ban."
+    )
 
 
 def asked_scores(logits: Tensor, samplers: Sequence[Sampler], tokens: Sequence[Any]) -> dict[int, Score]:
@@ -180,13 +191,15 @@ def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
 
 
 def _constrain(scores: Tensor, samplers: Sequence[Sampler]) -> None:
-    if not (rows := [row for row, one in enumerate(samplers) if one.matcher is not None]):
+    matchers = {row: one.constraint.matcher for row, one in enumerate(samplers) if one.constraint}
+    if not matchers:
         return
-    masks = bytearray().join(samplers[row].matcher.compute_bitmask() for row in rows)
-    packed = torch.frombuffer(masks, dtype=torch.uint8).view(len(rows), -1, 1).to(scores.device)
-    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=scores.device)) & 1
-    index = torch.tensor(rows).to(scores.device)
-    scores[index] = scores[index].masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
+    width, device = scores.shape[1], scores.device
+    masks = bytearray().join(one.compute_bitmask().ljust(width // 8 + 1, b"\0") for one in matchers.values())
+    packed = torch.frombuffer(masks, dtype=torch.uint8).view(len(matchers), -1, 1).to(device)
+    bits = (packed >> torch.arange(8, dtype=torch.uint8, device=device)) & 1
+    rows = torch.tensor(list(matchers)).to(device)
+    scores[rows] = scores[rows].masked_fill_(bits.flatten(1)[:, :width] == 0, -math.inf)
 
 
 def warp(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:

@@ -134,11 +134,13 @@ class Scheduler:
         """A failure ends only the jobs that it touches, unless it has taken the GPU with it."""
         try:
             yield
-        except Exception:
-            _logger.exception("The model failed on a request")
+        except Exception as error:
+            refusal = error if isinstance(error, BadField) else None
+            if refusal is None:
+                _logger.exception("The model failed on a request")
             self.health.check()
             for row in self._running.keys() & set(rows):
-                self._leave(row, _FAILED)
+                self._leave(row, _FAILED._replace(refusal=refusal))
 
     def _advance(self, rows: Sequence[int], logits: Tensor) -> None:
         """Give each row its next token."""
@@ -158,7 +160,7 @@ class Scheduler:
     def _leave(self, row: int, last: Piece | None) -> None:
         job = self._running.pop(row)
         self._joining = None if self._joining and self._joining[0] == row else self._joining
-        self._model.leave(row, has_failed=last is _FAILED)
+        self._model.leave(row, has_failed=last is not None and last.finish == "error")
         if last is not None:
             _emit(job, last)
 

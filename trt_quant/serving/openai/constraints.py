@@ -11,8 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trt_quant.serving.errors import BadField
-from trt_quant.serving.grammars import Grammars, json_rule, text_rule
-from trt_quant.serving.jobs import Constraint
+from trt_quant.serving.grammars import Constraint, Grammars, json_rule, text_rule
 from trt_quant.serving.openai.markers import Fields, Markers
 from trt_quant.serving.openai.replies import CALL, CONSTRAINED_CALLS, Reading
 from trt_quant.serving.openai.schemas import ChatRequest, Tool
@@ -56,8 +55,7 @@ def answer_form(
     else:
         form = _content_or_call(schema, tools, grammars, markers, field)
     answer, rules, own = _after_reasoning(form, grammars, markers, field)
-    reading = markers.reading(own) if len(own) > 1 else Reading(only_field=next(iter(own)))
-    return Constraint(grammars.matcher([f"start: {answer}", *rules], field), field), reading
+    return grammars.constraint([f"start: {answer}", *rules], field), markers.constrained_reading(own)
 
 
 def _callable_tools(asked: ChatRequest) -> list[Tool]:
@@ -98,17 +96,20 @@ def _content_or_call(
             "Require a call with `tool_choice`, or send tools without `strict` and `response_format`.",
         )
     opening = "opener" if schema is None else grammars.marker_rule(opener)
-    rules += [*grammars.until_rules("opener", opener), *_call_rules(tools)]
+    # The parser would take reasoning to begin anywhere, and a call after that for a part of it.
+    rules += grammars.until_rules("opener", opener, without=markers.of_reasoning("open"))
+    rules += _call_rules(tools, only_strict=True)
     return _Form(
         f"(content | {opening} {_SPACE} call)", rules, {**content, CONSTRAINED_CALLS: {"open": opener}}
     )
 
 
-def _call_rules(tools: Sequence[Tool]) -> list[str]:
+def _call_rules(tools: Sequence[Tool], only_strict: bool = False) -> list[str]:
     rules = [f"call: {' | '.join(f'call_{index}' for index in range(len(tools)))}"]
     for index, function in enumerate(tool["function"] for tool in tools):
         head = text_rule(f"{CALL[0]}{json.dumps(function['name'])}{CALL[1]}")
-        schema = {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
+        is_held = function.get("strict") or not only_strict
+        schema = {"type": "object"} | ((function.get("parameters") or _NO_ARGUMENTS) if is_held else {})
         rules.append(f"call_{index}: {head} {json_rule(schema)} {text_rule(CALL[2])}")
     return rules
 

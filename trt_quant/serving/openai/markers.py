@@ -33,7 +33,7 @@ class Markers:
         # Without its anchor, the parser would read the whole prompt as the answer's beginning.
         self._prefix = "" if anchor is None else chat.text if anchor.search(chat.text) else chat.opening()
         self.reasoning: Fields = {name: self.fields[name] for name in REASONING if name in self.fields}
-        events = self._parser(self.reasoning).initial_events if self.reasoning else []
+        events = self._parser(self.reasoning, self._prefix).initial_events if self.reasoning else []
         self.has_reasoned = bool(events) and events[-1]["type"] == "region_close"
         self.is_reasoning = bool(events) and not self.has_reasoned
 
@@ -64,19 +64,28 @@ class Markers:
             if text in written or any(one.fullmatch(text) for one in patterns)
         )
 
-    def reading(self, fields: Fields, tools: Sequence[Any] = (), has_one_call: bool = False) -> Reading:
+    def reading(self, fields: Fields, tools: Sequence[Any], has_one_call: bool) -> Reading:
         """Return how to read an answer that has these fields. The `tools` give the arguments their types."""
         syntax = None
         if (own := fields.get("tool_calls")) is not None:
             template = {**self._template, "fields": {"tool_calls": own}}
             parse = functools.partial(self._tokenizer.parse_response, schema=template, prefix="", tools=tools)
             syntax = CallSyntax(parse, _pattern(own, "close"), own.get("content") == "json")
-        return Reading(functools.partial(self._parser, fields), syntax, has_one_call=has_one_call)
+        return Reading(
+            functools.partial(self._parser, fields, self._prefix), syntax, has_one_call=has_one_call
+        )
 
-    def _parser(self, fields: Fields) -> Any:
+    def constrained_reading(self, fields: Fields) -> Reading:
+        """The grammar starts after the prompt, so no text of that may open one of its fields."""
+        if len(fields) == 1:
+            return Reading(only_field=next(iter(fields)))
+        prefix = (self.of_reasoning("open") or self._prefix) if self.is_reasoning else ""
+        return Reading(functools.partial(self._parser, fields, prefix))
+
+    def _parser(self, fields: Fields, prefix: str) -> Any:
         """Return a parser that only tells the fields' texts apart, and so can't fail."""
         plain = {name: _as_text(name, field) for name, field in fields.items()}
-        return self._tokenizer.get_response_parser({**self._template, "fields": plain}, prefix=self._prefix)
+        return self._tokenizer.get_response_parser({**self._template, "fields": plain}, prefix=prefix)
 
 
 def _as_text(name: str, field: Mapping[str, Any]) -> dict[str, Any]:

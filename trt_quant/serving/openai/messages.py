@@ -17,7 +17,7 @@ from trt_quant.serving.openai.schemas import Message, Part, ToolCall
 
 _MOST_PARTS, _MOST_IMAGES = 8192, 16
 # A small file can unpack to gigabytes.
-_MOST_PIXELS = 2**26
+_MOST_PIXELS, _SHORT_SIDE = 2**26, 512
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -91,10 +91,12 @@ class _Images:
         except (ValueError, OSError, SyntaxError, Image.DecompressionBombError) as error:
             cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
             raise BadField(where, cause, remedy=f"Send {', '.join(_FORMATS)} data in base64.") from error
-        self._count, self._pixels = self._count + 1, self._pixels + width * height
+        # A processor may enlarge a thin image to its own short side before it crops.
+        enlarged = _SHORT_SIDE**2 * max(width, height) // min(width, height)
+        self._count, self._pixels = self._count + 1, self._pixels + max(width * height, enlarged)
         if self._count > _MOST_IMAGES or self._pixels > _MOST_PIXELS:
             cause = f"a request may have {_MOST_IMAGES} images, with {_MOST_PIXELS} pixels in all"
-            raise BadField(where, cause, remedy="Send fewer or smaller ones.")
+            raise BadField(where, cause, remedy="Send fewer, smaller or less thin ones.")
         try:
             return media.read_image(file, "RGB")
         except TrtQuantError as error:

@@ -87,7 +87,9 @@ class Reply:
 
     def _add_written_call(self, piece: Piece, opener: str, body: str) -> None:
         syntax: Any = self._reading.syntax
-        rest = self._since_call[max(self._since_call.find(opener + body), 0) :]
+        # The last such text, since the reasoning may have drafted it. The prompt may have the first spaces.
+        opener = opener.lstrip()
+        rest = self._since_call[max(self._since_call.rfind(opener + body), 0) :]
         # Its closer may be the stop string, or the end token.
         closer = syntax.closer and syntax.closer.search(rest + piece.ending, len(opener))
         end = closer.end() if closer else len(rest)

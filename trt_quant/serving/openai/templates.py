@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import _get_template_variables
 from trt_quant.data import conversations
 from trt_quant.errors import TrtQuantError
 from trt_quant.generation import prompting
-from trt_quant.generation.encoding import Encoded, encode_prompts, template_processor
+from trt_quant.generation.encoding import Encoded, template_processor
 from trt_quant.serving.errors import BadField
 from trt_quant.serving.jobs import JobMaker
 from trt_quant.serving.openai.messages import read_messages
@@ -35,7 +35,7 @@ class RenderedChat:
     """
 
     def __init__(self, jobs: JobMaker, asked: ChatRequest, tools: list[Any]) -> None:
-        runner = self._runner = jobs.runner
+        self._jobs, runner = jobs, jobs.runner
         self._messages = read_messages(asked.messages)
         has_images = bool(conversations.images_of(self._messages))
         processor = template_processor(runner, has_images)
@@ -46,7 +46,7 @@ class RenderedChat:
             if not templates:
                 raise TrtQuantError("this model has no chat template", remedy="Use /v1/completions.")
         except TrtQuantError as error:
-            raise BadField("messages", error.cause, remedy=error.remedy or "") from error
+            raise BadField("messages", error.cause, remedy=error.remedy) from error
         if isinstance(templates, dict):
             templates = templates["tool_use" if tools and "tool_use" in templates else "default"]
         self._template, self._variables = templates, _variables(asked, templates)
@@ -61,18 +61,12 @@ class RenderedChat:
         return self.text[len(os.path.commonprefix([self.text, self._render(False)])) :]  # noqa: RUF071
 
     def encode(self) -> Encoded:
-        runner = self._runner
-        try:
-            return encode_prompts(
-                runner, lambda: runner.tokenizer, [self._messages], True, (), self._variables
-            )[0]
-        except TrtQuantError as error:
-            raise BadField("messages", error.cause, remedy="Correct the messages.") from error
+        return self._jobs.encode(self._messages, "messages", True, **self._variables)
 
     def _render(self, asks: bool = True, **more: Any) -> str:
         variables = self._variables | more | {"chat_template": self._template}
         try:
-            text = prompting.render_chat(self._runner.tokenizer, self._plain, asks, **variables)
+            text = prompting.render_chat(self._jobs.runner.tokenizer, self._plain, asks, **variables)
             prompting.check_text(text)
         except TrtQuantError as error:
             raise BadField("messages", error.cause, remedy="Correct the messages.") from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ from trt_quant.serving.triton.tensors import input_specs, named_outputs
 from trt_quant.serving.warmup import get_ready
 
 _POLL_SECONDS = 0.05
+
+_logger = logging.getLogger(__name__)
 
 
 class TritonPythonModel:
@@ -104,6 +107,10 @@ class _Generating:
             except TrtQuantError as error:
                 code = triton.TritonError.UNAVAILABLE if isinstance(error, QueueFull | Stopped) else None
                 sender.send(_error(error, code), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            except Exception:  # Triton would send the traceback to the client.
+                _logger.exception("A request could not be read")
+                failure = _error(MODEL_FAILED, triton.TritonError.INTERNAL)
+                sender.send(failure, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def close(self) -> None:
         self._closing.set()

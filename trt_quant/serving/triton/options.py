@@ -9,7 +9,7 @@ from typing import Any
 
 from trt_quant.serving.errors import BadField
 from trt_quant.serving.grammars import json_rule
-from trt_quant.serving.jobs import Constraint, JobMaker, Prompt
+from trt_quant.serving.jobs import JobMaker, Prompt
 from trt_quant.serving.sampling import RANGES, Sampling
 
 _LONGEST_TEXT = 2**20
@@ -34,17 +34,16 @@ def read_options(jobs: JobMaker, given: Mapping[str, Any]) -> tuple[Prompt, Samp
     )
     constraint, is_chat = None, bool(given.get("chat"))
     if (schema := _json_object(given, "json_schema")) is not None:
-        constraint = Constraint(
-            jobs.grammars.matcher([f"start: {json_rule(schema)}"], "json_schema"), "json_schema"
-        )
+        constraint = jobs.grammars.constraint([f"start: {json_rule(schema)}"], "json_schema")
     encoded = jobs.encode(given["text_input"].decode(errors="surrogateescape"), "text_input", is_chat)
     return Prompt(encoded, "text_input", is_chat, constraint=constraint), sampling
 
 
 def _within(name: str, value: Any) -> Any:
     least, most = _RANGES[name]
-    if not least <= value <= most:
-        raise BadField(name, f"{value} is out of range", remedy=f"Give a number from {least:g} to {most:g}.")
+    # Triton passes FP32, which may round a bound outwards.
+    if not least - 1e-7 * (least > 0) <= value <= most:
+        raise BadField(name, f"{value} is out of range", remedy=f"Give a number from {least} to {most}.")
     return value
 
 
