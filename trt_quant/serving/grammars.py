@@ -119,7 +119,7 @@ class Grammars:
 
 
 def schema_error(field: str, problem: str) -> BadField:
-    cause = (
-        problem.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2].partition(". Enable")[0]
-    )
+    cause = problem.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+    # What follows is advice on llguidance's own options, which no client can set.
+    cause = cause.partition(". Enable")[0]
     return BadField(field, f"its schema can't be enforced ({cause:.200})", remedy="Simplify the schema.")

@@ -19,7 +19,7 @@ from trt_quant.serving.rules import warn_of_unserved
 from trt_quant.serving.sampling import Sampler, Sampling, Score
 from trt_quant.serving.text_stream import TextStream
 
-# More than any text has for each of its tokens, on average.
+# About twice what prose has for each token, so that a prompt that fits is seldom tokenized twice.
 _CHARACTERS = 8
 # Cutting a text changes only its last few tokens.
 _CUT_TOKENS = 64
@@ -132,25 +132,24 @@ class JobMaker:
 
     def encode(self, prompt: Any, field: str = "prompt", chat: bool = False, /, **variables: Any) -> Encoded:
         """`prompt` is a text, token ids or a conversation, and `variables` are for a chat template."""
+        runner = self.runner
         if isinstance(prompt, str):
             prompting.check_text(prompt)
             self.check_length(prompt, field)
         elif len(prompt) <= self.longest_prompt and not chat:
             self._check_tokens(prompt, field)
         try:
-            return encode_prompts(self.runner, lambda: self.runner.tokenizer, [prompt], chat, (), variables)[
-                0
-            ]
+            (encoded,) = encode_prompts(runner, lambda: runner.tokenizer, [prompt], chat, (), variables)
         except TrtQuantError as error:
             raise BadField(field, error.cause, remedy=error.remedy) from error
+        return encoded
 
     def check_length(self, text: str, field: str) -> None:
         """Refuse a text that is far too long, by its beginning. Tokenizing a megabyte takes a second."""
         size = _CHARACTERS * (self.longest_prompt + _CUT_TOKENS)
         while size < len(text):
-            if (
-                count := len(self.runner.tokenizer(text[:size]).input_ids) - _CUT_TOKENS
-            ) > self.longest_prompt:
+            count = len(self.runner.tokenizer(text[:size]).input_ids) - _CUT_TOKENS
+            if count > self.longest_prompt:
                 raise self._too_long(field, f"over {count} tokens")
             size *= 4
 
@@ -175,14 +174,9 @@ class JobMaker:
         # A chat's answer is a text of its own, so its first word has no space before it.
         context = [] if prompt.is_chat else before
         text = TextStream(runner.tokenizer, context, asked.stop, shown | prompt.markers, bool(constraint))
-        ends = (
-            frozenset()
-            if asked.ignore_eos
-            else self._chat_ends
-            if prompt.is_chat or constraint
-            else self._ends
-        )
-        return Job(prompt, sampler, text, room if asked.max_tokens is None else asked.max_tokens, ends, emit)
+        ends = self._chat_ends if prompt.is_chat or constraint else self._ends
+        count = room if asked.max_tokens is None else asked.max_tokens
+        return Job(prompt, sampler, text, count, frozenset() if asked.ignore_eos else ends, emit)
 
     def _check_tokens(self, tokens: Collection[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.runner.description.vocabulary:
@@ -199,11 +193,8 @@ class JobMaker:
             raise self._too_long(prompt.field, f"its {count} tokens")
         if runner.encoder_specs and prompt.is_scored:
             raise BadField("echo", "an encoder's tokens have no probabilities", remedy="Leave it out.")
-        limit, switch, used = (
-            runner.max_length,
-            runner.description.rotary_switch,
-            1 if runner.encoder_specs else count,
-        )
+        limit, switch = runner.max_length, runner.description.rotary_switch
+        used = 1 if runner.encoder_specs else count
         # A row is prefilled again at the switch, from its tokens alone.
         if prompt.encoded.images and runner.description.refills_at_switch and switch and count <= switch:
             limit = switch + 1

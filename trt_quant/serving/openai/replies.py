@@ -65,10 +65,8 @@ class Reply:
         if self._parser is None:
             self._add(self._reading.only_field, piece.text)
         else:
-            for event in [
-                *self._parser.feed(piece.text),
-                *(self._parser.finalize()[1] if piece.finish else ()),
-            ]:
+            events = self._parser.feed(piece.text) + (self._parser.finalize()[1] if piece.finish else [])
+            for event in events:
                 if event["field"] != "tool_calls" and event["type"] == "region_chunk":
                     self._add(event["field"], event["text"])
                 elif event["field"] == "tool_calls" and event["type"] == "region_close":

@@ -39,21 +39,21 @@ class RenderedChat:
         self._messages = read_messages(asked.messages)
         has_images = bool(conversations.images_of(self._messages))
         processor = template_processor(runner, has_images)
-        templates = (processor or runner.tokenizer).chat_template
+        template = (processor or runner.tokenizer).chat_template
+        if isinstance(template, dict):
+            template = template.get("tool_use" if tools and "tool_use" in template else "default")
         try:
             if has_images:
                 runner.images.check_taken()
-            if not templates:
-                raise TrtQuantError("this model has no chat template", remedy="Use /v1/completions.")
         except TrtQuantError as error:
             raise BadField("messages", error.cause, remedy=error.remedy) from error
-        if isinstance(templates, dict):
-            templates = templates["tool_use" if tools and "tool_use" in templates else "default"]
-        self._template, self._variables = templates, _variables(asked, templates)
+        if not template:
+            raise BadField.unsupported("messages", "this model has no chat template", "Use /v1/completions.")
+        self._template, self._variables = template, _variables(asked, template)
         self._plain = self._messages if processor else conversations.with_plain_texts(self._messages)
         self.text = self._render(tools=tools or None)
         jobs.check_length(self.text, "messages")
-        self.shows_tools = bool(tools) and "tools" in _get_template_variables(templates)
+        self.shows_tools = bool(tools) and "tools" in _get_template_variables(template)
         self._variables |= {"tools": tools} if self.shows_tools else {}
 
     def opening(self) -> str:
@@ -74,8 +74,8 @@ class RenderedChat:
 
 
 def _variables(asked: ChatRequest, template: str) -> dict[str, Any]:
-    known, variables = _get_template_variables(template) - _RESERVED, dict(asked.chat_template_kwargs)
-    variables = {name: value for name, value in variables.items() if value is not None or name in known}
+    known, given = _get_template_variables(template) - _RESERVED, asked.chat_template_kwargs
+    variables = {name: value for name, value in given.items() if value is not None or name in known}
     if unknown := variables.keys() - known:
         raise BadField.unsupported(
             "chat_template_kwargs",
