@@ -29,7 +29,7 @@ class Constraint(NamedTuple):
     field: str
 
     def copy(self) -> Constraint:
-        return self._replace(matcher=self.matcher.deep_copy())
+        return Constraint(self.matcher.deep_copy(), self.field)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
